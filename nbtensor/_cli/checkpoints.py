@@ -23,14 +23,14 @@ from nbtensor.io import (
     _safetensors,
     _suffixes,
 )
-from nbtensor.io._source import Contents, Deferred, Entry, mapped
+from nbtensor.io._source import Contents, Deferred, Entry, map_leaves
 
 WRITTEN = "safetensors", "npz", "mxnet", "gguf"
 SUFFIXES = {suffix: kind for suffix, kind in _suffixes.FORMATS.items() if kind in WRITTEN}
 
 
 def inspect(path: str) -> None:
-    """List a file from its header. Nothing large is read."""
+    """List a file's tensors from its header, without reading their data."""
     with _formats.opened(path) as contents:
         leaves = leaves_of(contents.tree)
     entries = [leaf for _, leaf in leaves if isinstance(leaf, Entry)]
@@ -41,15 +41,16 @@ def inspect(path: str) -> None:
             if isinstance(leaf, Entry | Deferred)
             else f"{leaf!r:.60}"
         )
-        print(f"{plain(name):<{width}}  {plain(about)}")
+        print(f"{printable(name):<{width}}  {printable(about)}")
     values, size = sum(math.prod(entry.shape) for entry in entries), sum(entry.nbytes for entry in entries)
-    count = f"{len(entries):,} tensor{'s' * (len(entries) != 1)}"
+    count = _tensor_count(len(entries))
     print(f"{contents.format}: {count}, {values:,} values, {size_text(size)}")
 
 
 def convert(source: str, target: str, kind: str | None) -> None:
-    """One tensor at a time is read and written."""
-    kind, target = kind or SUFFIXES.get(os.path.splitext(target)[1].lower()), os.path.expanduser(target)
+    """Convert a file to the format `kind`, holding one tensor in memory at a time."""
+    kind = kind or SUFFIXES.get(os.path.splitext(target)[1].lower())
+    target = os.path.expanduser(target)
     if kind is None:
         raise ValueError(f"{target!r} ends with none of {', '.join(SUFFIXES)}; choose its format with --to")
     with _formats.opened(source) as contents, replacing(target, contents) as file:
@@ -74,19 +75,18 @@ def convert(source: str, target: str, kind: str | None) -> None:
         contents.format == _gguf.FORMAT or _gguf_metadata.PACKED_KEY in contents.metadata
     ):
         warn(f"{kind} holds only tensors, so the metadata and any vocabulary are left out")
-    print(
-        f"Wrote {plain(target)}: {count:,} tensor{'s' * (count != 1)}, {size_text(os.path.getsize(target))}"
-    )
+    print(f"Wrote {printable(target)}: {_tensor_count(count)}, {size_text(os.path.getsize(target))}")
 
 
 def for_gguf(source: str, contents: Contents) -> _llama.Converted:
-    """A directory with a config.json is a model to convert for llama.cpp. Other tensors stay as they are."""
+    """Return what to write as GGUF. A directory with a config.json is converted for llama.cpp."""
     entries, folder = _flat(contents.tree, "GGUF"), Path(source).expanduser()
     if (folder / "config.json").is_file():
         model = _llama.converted(entries, folder)
     else:
         model = _llama.Converted(entries, _gguf_metadata.from_texts(contents.metadata), {})
-    if isinstance(model.metadata.get(_gguf_metadata.ALIGNMENT), str):  # as safetensors may have it
+    # safetensors metadata holds only strings
+    if isinstance(model.metadata.get(_gguf_metadata.ALIGNMENT), str):
         del model.metadata[_gguf_metadata.ALIGNMENT]
     for name, entry in model.entries.items():
         _gguf_writer.type_of(model.origins.get(name, name), entry)
@@ -94,41 +94,41 @@ def for_gguf(source: str, contents: Contents) -> _llama.Converted:
 
 
 def warn_unless_model(target: str, model: _llama.Converted) -> None:
-    """Metadata that is all text lacks the numbers and the vocabulary that llama.cpp needs."""
+    """Warn if the metadata is all strings, since llama.cpp also needs numbers and a vocabulary."""
     if all(isinstance(value, str) for value in model.metadata.values()):
         warn(f"{target!r} has only tensors; for llama.cpp to run it, convert a directory with a config.json")
 
 
 def warn(message: str) -> None:
-    print(f"nbtensor: warning: {plain(message)}", file=sys.stderr)
+    print(f"nbtensor: warning: {printable(message)}", file=sys.stderr)
 
 
 def texts(contents: Contents) -> Mapping[str, str]:
-    """The metadata, as safetensors can hold it."""
+    """Return the metadata as strings, which is all that safetensors can hold."""
     return (
         _gguf_metadata.as_texts(contents.metadata) if contents.format == _gguf.FORMAT else contents.metadata
     )
 
 
 def _write_safetensors(file: IO[bytes], contents: Contents) -> None:
-    """In our format, which has checksums, unless that would rename or retype a tensor of safetensors."""
+    """Write the native format, with checksums, unless that would rename or retype a safetensors tensor."""
     leaves = leaves_of(contents.tree)
     raws = {name: leaf.raw for name, leaf in leaves if isinstance(leaf, Entry) and leaf.raw}
     if len(raws) == len(leaves) and not all(_native.has_type(raw.code) for raw in raws.values()):
         _safetensors.write_raw(file, raws, contents.metadata)
     else:
-        _native.write(file, mapped(contents.tree, resolved), texts(contents))
+        _native.write(file, map_leaves(contents.tree, resolved), texts(contents))
 
 
 def resolved(name: str, leaf: Any) -> Any:
-    """A leaf that our format can hold."""
+    """Return `leaf` in a form that the native format can hold, reading it if it is `Deferred`."""
     if isinstance(leaf, Deferred) and leaf.kind == "bytes":
         raise ValueError(f"{name!r} is a file in the archive, not an array, and safetensors cannot hold it")
     return leaf.read() if isinstance(leaf, Deferred) else leaf
 
 
 def _flat(tree: Any, kind: str) -> dict[str, Entry]:
-    """By name. The items of a list get NumPy's names."""
+    """Flatten `tree` to a dict by dotted name. The items of a list get NumPy's names, such as "arr_0"."""
     leaves = leaves_of(tree)
     for name, leaf in leaves:
         if not isinstance(leaf, Entry):
@@ -150,8 +150,8 @@ def replacing(target: str, contents: Contents) -> Any:
     return _atomic.replacing(target)
 
 
-def plain(text: str) -> str:
-    """With escapes for what would steer a terminal, and for what the terminal cannot show."""
+def printable(text: str) -> str:
+    """Escape control characters, and characters that the terminal cannot encode."""
     visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = sys.stdout.encoding or "ascii"
     return visible.encode(encoding, "backslashreplace").decode(encoding)
@@ -159,12 +159,16 @@ def plain(text: str) -> str:
 
 def leaves_of(tree: Any) -> list[tuple[str, Any]]:
     leaves: list[tuple[str, Any]] = []
-    mapped(tree, lambda name, leaf: leaves.append((name, leaf)))
+    map_leaves(tree, lambda name, leaf: leaves.append((name, leaf)))
     return leaves
 
 
 def name_width(leaves: Sequence[tuple[str, Any]]) -> int:
-    return min(70, max([len("Tensor"), *(len(plain(name)) for name, _ in leaves)]))
+    return min(70, max([len("Tensor"), *(len(printable(name)) for name, _ in leaves)]))
+
+
+def _tensor_count(count: int) -> str:
+    return "1 tensor" if count == 1 else f"{count:,} tensors"
 
 
 def size_text(count: int) -> str:

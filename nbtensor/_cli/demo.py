@@ -18,8 +18,8 @@ HELD_OUT = 400
 DIMENSIONS = 16
 STEPS = 100
 LEARNING_RATE = 1.0
-SHARPNESS = 20  # how strongly the loss favours the very nearest neighbours
-VOTERS = 3
+INVERSE_TEMPERATURE = 20  # how strongly the loss favours the nearest neighbours
+NEIGHBOURS = 3
 
 
 def embed(images: Tensor, weights: Tensor) -> Tensor:
@@ -27,23 +27,26 @@ def embed(images: Tensor, weights: Tensor) -> Tensor:
 
 
 def train(weights: Tensor, images: Tensor, labels: Tensor) -> float:
-    """Raise the chance that a neighbour, drawn by similarity, has an image's own label. Return the loss."""
+    """Train by neighbourhood components analysis, and return the final loss.
+
+    The loss is the negative log-probability that a neighbour, drawn by similarity, has the image's label.
+    """
     same = (labels[:, None] == labels).astype(nbt.float32)
     not_itself = nbt.eye(len(labels), dtype=nbt.float32, device=labels.device) * -1e9
     for _ in range(STEPS):
         points = embed(images, weights)
-        chances = nbt.softmax(SHARPNESS * points @ points.T + not_itself)
-        loss = -nbt.log((chances * same).sum(axis=1)).mean()
-        (slope,) = loss.gradient(weights)
+        probabilities = nbt.softmax(INVERSE_TEMPERATURE * points @ points.T + not_itself)
+        loss = -nbt.log((probabilities * same).sum(axis=1)).mean()
+        (grad,) = loss.gradient(weights)
         with nbt.no_grad():
-            weights -= LEARNING_RATE * slope
+            weights -= LEARNING_RATE * grad
     return loss.item()
 
 
 @nbt.no_grad()
 def accuracy(queries: Tensor, answers: Tensor, corpus: Tensor, labels: Tensor) -> float:
-    """Each query's nearest neighbours vote, weighted by their similarity."""
-    similarity, nearest = nbt.top_k(queries @ corpus.T, VOTERS)
+    """Return the accuracy of a k-nearest-neighbours vote, weighted by similarity."""
+    similarity, nearest = nbt.top_k(queries @ corpus.T, NEIGHBOURS)
     votes = (labels[nearest][..., None] == nbt.arange(10, device=labels.device)) * similarity[..., None]
     return (votes.sum(axis=1).argmax(axis=1) == answers).mean().item()
 
@@ -57,12 +60,8 @@ def run(device: str = "cpu") -> float:
     )
     pixels, digits = table[:, :-1].astype(nbt.float32) / 16, table[:, -1].astype(nbt.int64)
     pixels -= pixels[HELD_OUT:].mean(axis=0)
-    queries, answers, images, labels = (
-        pixels[:HELD_OUT],
-        digits[:HELD_OUT],
-        pixels[HELD_OUT:],
-        digits[HELD_OUT:],
-    )
+    queries, answers = pixels[:HELD_OUT], digits[:HELD_OUT]
+    images, labels = pixels[HELD_OUT:], digits[HELD_OUT:]
     weights = Tensor(random.normal(size=(64, DIMENSIONS)) / 8, nbt.float32, device=device, requires_grad=True)
 
     def report(stage: str, corpus: Tensor, remark: str = "") -> float:

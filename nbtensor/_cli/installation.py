@@ -19,7 +19,8 @@ from nbtensor._runtime.cuda import discovery
 PACKAGES = ("numpy", "numba", "llvmlite", "scipy", "numba-cuda", "dask", "gguf")
 FEATURES = ("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512vnni", "neon", "dotprod", "sve")
 
-# Each takes a matrix. Shapes compile nothing of their own, but reducing or sorting by columns does.
+# Each function takes a matrix. Kernels are not specialized by shape, but reducing or sorting along columns
+# uses different ones.
 COMMON: dict[str, Callable[[Any], Any]] = {
     "arithmetic": lambda x: (x + x.T) * (x - 1) / -x,
     "powers": lambda x: nbt.sqrt(abs(x)) + x**2 + nbt.square(x),
@@ -28,9 +29,9 @@ COMMON: dict[str, Callable[[Any], Any]] = {
     "comparisons": lambda x: nbt.where((x > 0) & (x < 1) | (x == 2), nbt.maximum(x, 0), x.clip(0, 1)),
     "casts": lambda x: x.astype(nbt.float32) + x.T.copy().astype(nbt.float64),
     "sums": lambda x: x.sum() + x.sum(0) + x.sum(1) + x.mean() + x.mean(0) + x.mean(1),
-    "extremes": lambda x: x.max() + x.min() + x.max(0) + x.max(1) + x.min(1) + x.argmax(1),
+    "max and min": lambda x: x.max() + x.min() + x.max(0) + x.max(1) + x.min(1) + x.argmax(1),
     "variance": lambda x: x.std() + x.std(0) + x.std(1),
-    "running sums": lambda x: x.cumsum(1),
+    "cumsum": lambda x: x.cumsum(1),
     "softmax": lambda x: x.softmax() + x.log_softmax() + x.logsumexp(1),
     "norms": lambda x: nbt.normalize(x) + nbt.linalg.vector_norm(x, axis=1),
     "indexing": lambda x: x[x > 0].sum() + x[nbt.arange(len(x), device=x.device)],
@@ -65,14 +66,14 @@ def info() -> None:
 
 
 def warm(dtypes: Sequence[str], device: str) -> None:
-    """Run the common ops and their gradients, and let every user read their kernels."""
+    """Compile the common ops and their gradients, and make the cached kernels readable by all users."""
     device = nbt.empty(0, device=device).device
     folder = disk_cache.directory()
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise PermissionError(f"{folder} cannot be written; set NBTENSOR_CACHE_DIR to a directory that can")
     values = np.random.default_rng(0).standard_normal((SIDE, SIDE))
-    progress.silence()  # the bar says as much
+    progress.silence()  # the progress bar replaces those messages
     with tqdm([(dtype, name) for dtype in dtypes for name in COMMON], unit="op", disable=None) as bar:
         for dtype, name in bar:
             bar.set_description(f"{dtype} {name}")

@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         parser.exit(130, "nbtensor: interrupted\n")
     except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
-        parser.exit(1, f"nbtensor: {checkpoints.plain(str(error))}\n")
+        parser.exit(1, f"nbtensor: {checkpoints.printable(str(error))}\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,25 +80,25 @@ def _parser() -> argparse.ArgumentParser:
         "--block-size",
         type=int,
         metavar="N",
-        help="values to a scale (default: a row or a filter, or the scheme's own)",
+        help="values per scale (default: one scale per row or filter, or the scheme's own block size)",
     )
     command.add_argument("--asymmetric", action="store_true", help="with offsets, for int8 and int4")
     command.add_argument(
-        "--clip", type=factor, default=1.0, help="the share of each range to cover, or mse to search"
+        "--clip", type=factor, default=1.0, help="the fraction of each range to cover, or mse to search"
     )
     command.add_argument(
         "--keep",
         action="append",
         default=[],
         metavar="PATTERN",
-        help="leave these as they are, such as '*embeddings*'; may be repeated",
+        help="leave matching tensors unquantized, such as '*embeddings*'; may be repeated",
     )
     command.set_defaults(run=_quantize)
     return parser
 
 
 def factor(text: str) -> float | str:
-    """argparse names this function in its error."""
+    """Parse the value of --clip. argparse shows this function's name in its error message."""
     return text if text == "mse" else float(text)
 
 
@@ -109,7 +109,7 @@ def _demo(options: argparse.Namespace) -> None:
 
 
 def _quantize(options: argparse.Namespace) -> None:
-    recipe = quantize.Recipe(
+    settings = quantize.QuantizeOptions(
         options.scheme, options.block_size, not options.asymmetric, options.clip, options.keep
     )
-    quantize.run(options.source, options.target, recipe, options.to)
+    quantize.run(options.source, options.target, settings, options.to)

@@ -16,21 +16,21 @@ from nbtensor import quant
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._cli import checkpoints
-from nbtensor._cli.checkpoints import leaves_of, plain, size_text
+from nbtensor._cli.checkpoints import leaves_of, printable, size_text
 from nbtensor._core.targets import empty_cache
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._tensor import Tensor
 from nbtensor.io import _formats, _gguf, _gguf_writer, _native, _suffixes
 from nbtensor.io._gguf_metadata import ARCHITECTURE
 from nbtensor.io._llama import Converted
-from nbtensor.io._source import Contents, Entry, Value, mapped
+from nbtensor.io._source import Contents, Entry, Value, map_leaves
 from nbtensor.quant._format import Format
 
-SHORTEST_ROW = 32
+SHORTEST_ROW = 32  # a shorter last axis is taken to be a convolution kernel's
 
 
-class Recipe(NamedTuple):
-    """What `quantize` does to each tensor. `keep` are patterns of names."""
+class QuantizeOptions(NamedTuple):
+    """The options of `nbtensor quantize`. `keep` holds glob patterns for the names of tensors to skip."""
 
     scheme: str
     block_size: int | None
@@ -39,11 +39,15 @@ class Recipe(NamedTuple):
     keep: Sequence[str]
 
     def format_for(self, name: str, entry: Entry) -> Format | str:
-        """Or why the tensor stays as it is."""
-        if entry.form or not dtypes.is_float(entry.dtype):
-            return "quantized already" if entry.form else "not floats"
-        if len(entry.shape) < 2 or any(fnmatch.fnmatchcase(name, pattern) for pattern in self.keep):
-            return "not a matrix" if len(entry.shape) < 2 else "as asked"
+        """Return the format to quantize the tensor to, or the reason to leave it unchanged."""
+        if entry.form:
+            return "quantized already"
+        if not dtypes.is_float(entry.dtype):
+            return "not floats"
+        if len(entry.shape) < 2:
+            return "not a matrix"
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in self.keep):
+            return "as asked"
         axis = -1 if self.block_size or SCHEMES[self.scheme].block_size else _row_axes(entry.shape)
         try:
             form = Format.of(self.scheme, entry.shape, axis, self.block_size, not self.symmetric, "quantize")
@@ -56,7 +60,7 @@ class Recipe(NamedTuple):
         return form if smaller else "would not shrink"
 
     def format_in_gguf(self, model: Converted, name: str, entry: Entry) -> Format | str:
-        """Blocks of any type stay, since rounding them again would add a second error."""
+        """Like `format_for`, for GGUF output. A quantized tensor is kept, as requantizing adds error."""
         if entry.in_gguf and entry.stored_as:
             return "quantized already"
         form = self.format_for(model.origins.get(name, name), entry)
@@ -68,30 +72,31 @@ class Recipe(NamedTuple):
 
 
 def _row_axes(shape: Sequence[int]) -> range:
-    """The last axis, or for the short ones of a convolution's filters, all but the first."""
+    """Return the axes that share a scale: the last, or for a convolution's filters, all but the first."""
     return range(1 if shape[-1] < SHORTEST_ROW else len(shape) - 1, len(shape))
 
 
-def run(source: str, target: str, recipe: Recipe, kind: str | None) -> None:
-    """One tensor at a time is read, quantized and written."""
+def run(source: str, target: str, settings: QuantizeOptions, kind: str | None) -> None:
+    """Quantize a checkpoint, holding one tensor in memory at a time."""
+    # Quantizing an empty matrix validates the options before any file is opened.
     quant.quantize(
-        np.zeros((0, 32)), recipe.scheme, -1, recipe.block_size, recipe.symmetric, clip=recipe.clip
+        np.zeros((0, 32)), settings.scheme, -1, settings.block_size, settings.symmetric, clip=settings.clip
     )
     target = os.path.expanduser(target)
     with _formats.opened(source) as contents:
         names = [name for name, leaf in leaves_of(contents.tree) if isinstance(leaf, Entry)]
-        for pattern in recipe.keep:
+        for pattern in settings.keep:
             if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
                 raise ValueError(
                     f"--keep {pattern!r} matches no tensor; `nbtensor inspect` lists their names"
                 )
-        model = _model_for(source, target, contents, recipe.scheme, kind)
-        report = _Report(model.entries if model else contents.tree, recipe.clip)
+        model = _model_for(source, target, contents, settings.scheme, kind)
+        report = _Report(model.entries if model else contents.tree, settings.clip)
         with report.bar, checkpoints.replacing(target, contents) as file:
             report.line("Tensor", "Before", "After", "Relative error")
             if model:
                 entries = {
-                    name: report.copied_or_converted(name, entry, recipe.format_in_gguf(model, name, entry))
+                    name: report.copied_or_converted(name, entry, settings.format_in_gguf(model, name, entry))
                     for name, entry in model.entries.items()
                 }
                 _gguf_writer.write(file, entries, model.metadata)
@@ -100,21 +105,21 @@ def run(source: str, target: str, recipe: Recipe, kind: str | None) -> None:
                 def converted(name: str, leaf: Any) -> Any:
                     if not isinstance(leaf, Entry):
                         return checkpoints.resolved(name, leaf)
-                    return report.converted(name, leaf, recipe.format_for(name, leaf))
+                    return report.converted(name, leaf, settings.format_for(name, leaf))
 
-                _native.write(file, mapped(contents.tree, converted), checkpoints.texts(contents))
+                _native.write(file, map_leaves(contents.tree, converted), checkpoints.texts(contents))
     if model:
         checkpoints.warn_unless_model(target, model)
     before, after = sum(map(os.path.getsize, contents.files)), os.path.getsize(target)
-    print(f"Wrote {plain(target)}: {size_text(after)}, {after / before:.1%} of {size_text(before)}")
+    print(f"Wrote {printable(target)}: {size_text(after)}, {after / before:.1%} of {size_text(before)}")
 
 
 def _model_for(
     source: str, target: str, contents: Contents, scheme: str, kind: str | None
 ) -> Converted | None:
-    """What to write as GGUF, or None for safetensors.
+    """Return the model to write as GGUF, or None to write safetensors.
 
-    A suffix alone never makes the command fail: scripts count on getting safetensors under any name.
+    The suffix alone never makes the command fail, since scripts rely on getting safetensors under any name.
     """
     if (kind or _suffixes.format_of(target)) != "gguf":
         if not kind and (message := _suffixes.mismatch(target, "safetensors")):
@@ -138,7 +143,7 @@ def _model_for(
 
 
 class _Report:
-    """Gives entries that print their sizes and error when they are read."""
+    """Wraps entries so that reading one quantizes it, and prints its sizes and error."""
 
     def __init__(self, tree: Any, clip: Any) -> None:
         entries = [(name, leaf) for name, leaf in leaves_of(tree) if isinstance(leaf, Entry)]
@@ -147,12 +152,13 @@ class _Report:
         self.bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None)
 
     def line(self, name: str, before: str, after: str, remark: str) -> None:
-        self.bar.write(f"{plain(name):<{self.width}}{before:>11}{after:>11}  {remark}")
+        self.bar.write(f"{printable(name):<{self.width}}{before:>11}{after:>11}  {remark}")
 
     def converted(self, name: str, entry: Entry, form: Format | str) -> Entry:
         def read() -> Value:
             value, remark = _quantized(name, entry.read(), form, self.clip)
-            remark += f" (decoded from {entry.kind})" * bool(entry.stored_as)
+            if entry.stored_as:
+                remark += f" (decoded from {entry.kind})"
             self._done(name, entry, value.nbytes, remark)
             return value
 
@@ -161,7 +167,7 @@ class _Report:
         return Entry(entry.shape, float32, read, form)
 
     def copied_or_converted(self, name: str, entry: Entry, form: Format | str) -> Entry:
-        """From GGUF to GGUF, what is kept is never decoded."""
+        """Like `converted`, but an unchanged tensor from a GGUF file is copied without decoding."""
         if not (isinstance(form, str) and (raw := entry.in_gguf)):
             return self.converted(name, entry, form)
 
@@ -174,7 +180,7 @@ class _Report:
     def _done(self, name: str, entry: Entry, nbytes: int, remark: str) -> None:
         self.line(name, size_text(entry.nbytes), size_text(nbytes), remark)
         self.bar.update(entry.nbytes)
-        empty_cache()  # the next tensor is seldom of the same size
+        empty_cache()  # the next tensor is seldom the same size, so cached buffers would go unused
 
 
 def _quantized(name: str, value: Value, form: Format | str, clip: Any) -> tuple[Value, str]:

@@ -1,4 +1,4 @@
-"""Replacing a file all at once."""
+"""Atomic replacement of a file."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from typing import IO
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A new file beside `path`, which takes its place once it is whole and on the disk.
+    """Yield a temporary file beside `path`, and rename it to `path` once it is complete and synced to disk.
 
-    A link is followed, and the old file's permissions are kept. A kill may leave a hidden ".partial" file.
+    Symbolic links are followed, and the old file's permissions are kept. If the process is killed, a hidden
+    ".partial" file may remain.
     """
     target = Path(os.path.realpath(Path(path).expanduser()))
     if target.exists() and not target.is_file():
@@ -48,7 +49,10 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def _replace(new: Path, target: Path) -> None:
-    """Windows replaces no file that is mapped, but lets it be moved aside, and deleted once it is closed."""
+    """Rename `new` to `target`.
+
+    Windows cannot replace a memory-mapped file, but it can move one aside and delete it once it is closed.
+    """
     try:
         os.replace(new, target)
     except PermissionError:

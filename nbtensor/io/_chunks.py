@@ -1,4 +1,4 @@
-"""Taking the bytes of an array for a file, a piece at a time."""
+"""Copying an array's bytes in chunks, for writing to a file."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ CHUNK_BYTES = 1 << 20  # stays in cache from the copy to the write; smaller chun
 
 
 def chunks_of(array: Array) -> Iterator[memoryview]:
-    """Copies, in C order. Another thread may write to `array`, but not to a chunk that has its checksum."""
+    """Yield copies of the bytes in C order, so no other thread can change a chunk after its checksum."""
     return _split(targets.on_host(array))
 
 

@@ -1,4 +1,4 @@
-"""Telling what a file is by its content."""
+"""Detecting a file's format from its content, and opening it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nbtensor.io import _gguf, _mxnet, _native, _numpy_files, _safetensors
-from nbtensor.io._source import Buffered, Contents, Deferred, Entry, Source, mapped
+from nbtensor.io._source import Contents, Deferred, Entry, SourceBuffer, SourceFile, map_leaves
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
 SHARD = re.compile(r"\d-of-0*([2-9]|[1-9]\d+)\.safetensors$", re.IGNORECASE)
@@ -21,49 +21,54 @@ SHARD = re.compile(r"\d-of-0*([2-9]|[1-9]\d+)\.safetensors$", re.IGNORECASE)
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str], mmap: bool = False, verify: bool = True) -> Iterator[Contents]:
-    """Its entries can be read until the block ends. Finding them, or `read`, raises ValueError on damage."""
+    """Open a file of any supported format, and yield its contents.
+
+    The entries can be read until the ``with`` block ends. If the file is damaged, either opening it or
+    reading an entry raises ValueError.
+    """
     with contextlib.ExitStack() as stack:
-        with _naming(path):
-            source = Source(_file_in(Path(path).expanduser()), stack, mmap, verify)
+        with _path_in_errors(path):
+            source = SourceFile(_file_in(Path(path).expanduser()), stack, mmap, verify)
             found = _contents(source)
-            tree = mapped(found.tree, functools.partial(_guarded, path))
+            tree = map_leaves(found.tree, functools.partial(_with_path_in_errors, path))
         yield found._replace(tree=tree, files=[*dict.fromkeys([source.path, *found.files])])
 
 
 def read_bytes(data: Any) -> Any:
-    """The tree of tensors in a file of MXNet's or NumPy's that is in memory."""
-    with contextlib.ExitStack() as stack, _naming("the buffer"):
-        source = Buffered(data, stack)
+    """Return the tree of tensors in an in-memory file of MXNet's or NumPy's format."""
+    with contextlib.ExitStack() as stack, _path_in_errors("the buffer"):
+        source = SourceBuffer(data, stack)
         if not source.bytes(0, 8, "its start").startswith((_mxnet.MAGIC, b"PK", _numpy_files.MAGIC)):
             raise ValueError("it is not in MXNet's format")
-        return mapped(_contents(source).tree, lambda _, leaf: leaf.read())
+        return map_leaves(_contents(source).tree, lambda _, leaf: leaf.read())
 
 
-def _guarded(path: str | os.PathLike[str], _: str, leaf: Any) -> Any:
+def _with_path_in_errors(path: str | os.PathLike[str], _: str, leaf: Any) -> Any:
+    """Wrap the `read` functions of `leaf` so that their errors name the file."""
     if isinstance(leaf, Entry) and leaf.raw:
-        leaf = dataclasses.replace(leaf, raw=leaf.raw._replace(read=_naming(path)(leaf.raw.read)))
+        leaf = dataclasses.replace(leaf, raw=leaf.raw._replace(read=_path_in_errors(path)(leaf.raw.read)))
     if isinstance(leaf, Entry) and (raw := leaf.in_gguf):
-        leaf = dataclasses.replace(leaf, in_gguf=raw._replace(read=_naming(path)(raw.read)))
+        leaf = dataclasses.replace(leaf, in_gguf=raw._replace(read=_path_in_errors(path)(raw.read)))
     if isinstance(leaf, Entry | Deferred):
-        return dataclasses.replace(leaf, read=_naming(path)(leaf.read))
+        return dataclasses.replace(leaf, read=_path_in_errors(path)(leaf.read))
     return leaf
 
 
 @contextlib.contextmanager
-def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def _path_in_errors(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ValueError(f"cannot load {os.fspath(path)!r}: {error}") from None
-    except (TypeError, RecursionError) as error:  # of a header that has the wrong thing in some place
+    except (TypeError, RecursionError) as error:  # a header field had an unexpected type
         raise ValueError(f"cannot load {os.fspath(path)!r}: its header is damaged ({error})") from None
 
 
 def _file_in(path: Path) -> Path:
-    """A directory stands for its one checkpoint."""
+    """Return `path`, or if it is a directory, the single checkpoint in it."""
     if not path.is_dir():
         return path
-    # macOS keeps the attributes of a file in a "._" twin, in archives and on other systems' disks.
+    # In archives and on foreign file systems, macOS stores a file's attributes in a "._" companion file.
     named = [file for file in path.iterdir() if not file.name.startswith("._")]
     indices = [file for file in named if file.name.lower().endswith(INDEX_SUFFIX)]
     files = [file for file in named if file.name.lower().endswith(SUFFIX)]
@@ -71,12 +76,12 @@ def _file_in(path: Path) -> Path:
     shards = [file for file in files if SHARD.search(file.name) or file.name.lower() in listed]
     found = indices + [file for file in files if file not in shards]
     if len(found) != 1:
-        lack = "shards but no index" if shards and not found else f"{len(found)} safetensors checkpoints"
-        raise ValueError(f"the directory has {lack}; name one file")
+        problem = "shards but no index" if shards and not found else f"{len(found)} safetensors checkpoints"
+        raise ValueError(f"the directory has {problem}; name one file")
     return found[0]
 
 
-def _contents(source: Source) -> Contents:
+def _contents(source: SourceFile) -> Contents:
     start = source.bytes(0, min(source.size, 64), "its start")
     if start.startswith(_gguf.MAGIC):
         return _gguf.contents(source)
@@ -100,7 +105,7 @@ def _contents(source: Source) -> Contents:
     raise ValueError(f"{cause}not safetensors, .npy, .npz, GGUF or MXNet's format")
 
 
-def _from_safetensors(source: Source) -> Contents:
+def _from_safetensors(source: SourceFile) -> Contents:
     arrays, metadata = _safetensors.read_header(source)
     if any(key in metadata for key in _native.KEYS):
         return _native.contents(source, arrays, metadata)
@@ -109,29 +114,30 @@ def _from_safetensors(source: Source) -> Contents:
 
 
 def _weight_map(index: Path) -> dict[str, Any]:
-    """The shard of each tensor."""
-    if not index.is_file() or index.stat().st_size > _safetensors.LONGEST_HEADER:
+    """Return the index's map from each tensor's name to its shard."""
+    if not index.is_file() or index.stat().st_size > _safetensors.MAX_HEADER_BYTES:
         raise ValueError(f"{index.name!r} is too large for an index of shards, or is not a regular file")
-    places = _safetensors.parsed(index.read_bytes(), "its JSON").get("weight_map")
-    if not isinstance(places, dict):
+    weight_map = _safetensors.parse_json(index.read_bytes(), "its JSON").get("weight_map")
+    if not isinstance(weight_map, dict):
         raise ValueError("it is JSON, but not an index of shards, which has a 'weight_map'")
-    return places
+    return weight_map
 
 
-def _from_shards(index: Source) -> Contents:
-    places = _weight_map(index.path)
+def _from_shards(index: SourceFile) -> Contents:
+    weight_map = _weight_map(index.path)
     entries: dict[str, Any] = {}
     metadata: dict[str, str] = {}
-    for shard in dict.fromkeys(places.values()):
+    for shard in dict.fromkeys(weight_map.values()):
         with index.shard(shard) as source:
             found = _from_safetensors(source)
         if not isinstance(found.tree, dict):
             raise ValueError(f"its shard {shard!r} does not hold tensors by name")
-        entries |= {name: entry for name, entry in found.tree.items() if places.get(name, shard) == shard}
+        entries |= {name: entry for name, entry in found.tree.items() if weight_map.get(name, shard) == shard}
         metadata |= found.metadata
-    for name in (name for name in places if name not in entries):
-        raise ValueError(f"its index puts {name!r} in {places[name]!r}, which does not have it")
-    files = [index.path.parent / shard for shard in set(places.values())]
+    for name in weight_map:
+        if name not in entries:
+            raise ValueError(f"its index puts {name!r} in {weight_map[name]!r}, which does not have it")
+    files = [index.path.parent / shard for shard in set(weight_map.values())]
     return Contents(
-        "sharded safetensors", {name: entries[name] for name in (*places, *entries)}, metadata, files
+        "sharded safetensors", {name: entries[name] for name in (*weight_map, *entries)}, metadata, files
     )

@@ -1,6 +1,6 @@
-"""Reading GGUF. The `gguf` package knows the types, and decodes those that we have no scheme for.
+"""Reading GGUF. The `gguf` package defines the types, and dequantizes those that have no scheme here.
 
-Its own reader trusts the counts in a header, so the header is walked here.
+That package's reader trusts the counts in a header, so this module parses and validates the header itself.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from nbtensor._base.shapes import Shape
 from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 from nbtensor.io._gguf_metadata import ALIGNMENT, SPLIT_KEYS, Header
-from nbtensor.io._source import MAX_AXES, Contents, Entry, Raw, Source, checked_shape, tensor_over
+from nbtensor.io._source import MAX_AXES, Contents, Entry, Raw, SourceFile, checked_shape, tensor_over
 from nbtensor.quant._format import Format
 from nbtensor.quant._gguf_blocks import from_gguf
 
 FORMAT, MAGIC = "GGUF", b"GGUF"
 PLAIN = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 PLAIN |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
-STAY_QUANTIZED = ("Q8_0", "Q4_0", "MXFP4")  # programs count on float32 from all other block types
+STAY_QUANTIZED = ("Q8_0", "Q4_0", "MXFP4")  # for compatibility, all other block types load as float32
 DEFAULT_ALIGNMENT = 32
 SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE)
 
@@ -38,10 +38,11 @@ def package() -> Any:
         raise ImportError("GGUF needs the gguf package: run `pip install 'nbtensor[gguf]'`") from None
 
 
-def contents(source: Source) -> Contents:
-    """Any shard of a split model stands for the whole."""
+def contents(source: SourceFile) -> Contents:
+    """Return the contents of a GGUF file. Given one shard of a split model, return the whole model."""
     entries, metadata = _one_file(source)
-    (_, count, total), names = _split(metadata), []
+    _, count, total = _split_info(metadata)
+    names = []
     if count and count > 1:
         if not (parts := SHARD.fullmatch(source.path.name)):
             raise ValueError(
@@ -52,11 +53,11 @@ def contents(source: Source) -> Contents:
         for number in range(count):
             names.append(f"{parts[1]}-{number + 1:05}-of-{count:05}{parts[2]}")
             with source.shard(names[-1]) as shard:
-                found, own = _one_file(shard)
-                if _split(own) != [number, count, total] or found.keys() & entries.keys():
+                found, shard_metadata = _one_file(shard)
+                if _split_info(shard_metadata) != [number, count, total] or found.keys() & entries.keys():
                     raise ValueError(f"the header is not that of shard {number + 1} of this model")
             entries |= found
-            metadata |= {key: value for key, value in own.items() if key not in metadata}
+            metadata |= {key: value for key, value in shard_metadata.items() if key not in metadata}
         if total not in (None, len(entries)):
             raise ValueError(
                 f"it is damaged: its shards should have {total} tensors, and have {len(entries)}"
@@ -65,29 +66,31 @@ def contents(source: Source) -> Contents:
     return Contents(FORMAT, entries, metadata, [source.path.parent / name for name in names])
 
 
-def _split(metadata: dict[str, Any]) -> list[int | None]:
-    """The shard's number, and the counts of shards and of tensors."""
+def _split_info(metadata: dict[str, Any]) -> list[int | None]:
+    """Return this shard's index, the number of shards and the total number of tensors. Each may be None."""
     return [int(x) if isinstance(x, np.integer) else None for x in map(metadata.get, SPLIT_KEYS)]
 
 
-def _one_file(source: Source) -> tuple[dict[str, Entry], dict[str, Any]]:
+def _one_file(source: SourceFile) -> tuple[dict[str, Entry], dict[str, Any]]:
     header = Header(source, 0, "the header")
-    if header.taken(len(MAGIC)) != MAGIC:
+    if header.read(len(MAGIC)) != MAGIC:
         raise ValueError("it is not GGUF")
     version = header.number("I")
     if version in (2 << 24, 3 << 24):
         raise ValueError("it is big-endian GGUF, which is not read; use the little-endian file of the model")
     if version not in (2, 3):
         raise ValueError(f"it has GGUF version {version}; only versions 2 and 3 are read")
-    tensors, metadata, listed = header.count(24), header.pairs(), []
-    for _ in range(tensors):
+    tensor_count = header.count(24)
+    metadata = header.pairs()
+    listed = []
+    for _ in range(tensor_count):
         name = header.text("replace")
         sizes = [header.number("Q") for _ in range(min(header.number("I"), MAX_AXES + 1))]
         listed.append((name, checked_shape(sizes[::-1], name), header.number("I"), header.number("Q")))
     alignment = metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int | np.integer) or alignment < 1:
         raise ValueError(f"its header is damaged: the alignment is {alignment!r:.40}")
-    base = header.place + -header.place % int(alignment)
+    base = header.offset + -header.offset % int(alignment)
     entries = {name: _entry(source, name, shape, code, base + at) for name, shape, code, at in listed}
     if len(entries) < len(listed):
         raise ValueError("its header is damaged: a name is repeated")
@@ -95,7 +98,7 @@ def _one_file(source: Source) -> tuple[dict[str, Entry], dict[str, Any]]:
     return entries, metadata
 
 
-def _entry(source: Source, name: str, shape: Shape, code: int, start: int) -> Entry:
+def _entry(source: SourceFile, name: str, shape: Shape, code: int, start: int) -> Entry:
     gguf = package()
     if code not in gguf.GGML_QUANT_SIZES:
         raise ValueError(f"{name!r} has the unknown GGUF type {code}; a newer gguf package may know it")

@@ -1,7 +1,8 @@
-"""GGUF's metadata, as Python values whose types say those in the file.
+"""GGUF's metadata, as Python values whose types preserve the types in the file.
 
-A number is a NumPy scalar, and an array is a NumPy vector, a list of strings, or a tuple of arrays.
-The `gguf` package neither writes an empty array nor keeps the types in a nested one, so they are packed here.
+A number is a NumPy scalar, and an array is a NumPy vector, a list of strings, or a tuple of arrays. The
+`gguf` package cannot write an empty array and loses the types in a nested one, so this module serializes them
+itself.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._tensor import Tensor
-from nbtensor.io._source import Buffered, Cursor
+from nbtensor.io._source import Cursor, SourceBuffer
 
 STRING, ARRAY = 8, 9
 CODES = {"uint8": 0, "int8": 1, "uint16": 2, "int16": 3, "uint32": 4, "int32": 5, "float32": 6, "bool": 7}
@@ -25,18 +26,18 @@ NUMBERS = {code: np.dtype(name) for name, code in CODES.items()}
 ARCHITECTURE, ALIGNMENT = "general.architecture", "general.alignment"
 FILE_TYPE, QUANTIZATION_VERSION = "general.file_type", "general.quantization_version"
 SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
-PACKED_KEY = "nbtensor.gguf"  # in the metadata of safetensors, which holds only text
+PACKED_KEY = "nbtensor.gguf"  # a key in safetensors metadata, which holds only strings
 
 
 class Header(Cursor):
     def text(self, errors: str = "surrogateescape") -> str:
-        """Some vocabularies have tokens that are not UTF-8, and those must keep their bytes."""
+        """Read a string. By default, bytes that are not UTF-8 are preserved, as some tokens need."""
         if (length := self.count(1)) > 1 << 26:
             raise ValueError(f"its header is damaged: it claims a string of {length:,} bytes")
-        return self.taken(length).decode(errors=errors)
+        return self.read(length).decode(errors=errors)
 
     def pairs(self) -> dict[str, Any]:
-        """Their count, and then each key, type and value."""
+        """Read the number of key-value pairs, and then each pair's key, type and value."""
         return {self.text(): self._value(self.number("I")) for _ in range(self.count(13))}
 
     def _value(self, kind: int) -> Any:
@@ -53,11 +54,11 @@ class Header(Cursor):
     def _numbers(self, kind: int, count: int) -> Array:
         if kind not in NUMBERS:
             raise ValueError(f"its header is damaged: it has a value of the unknown type {kind}")
-        return np.frombuffer(self.taken(count * NUMBERS[kind].itemsize), NUMBERS[kind]).copy()
+        return np.frombuffer(self.read(count * NUMBERS[kind].itemsize), NUMBERS[kind]).copy()
 
 
 def packed(metadata: Mapping[str, Any]) -> bytes:
-    """The pairs as a file has them, without their count."""
+    """Serialize the key-value pairs as in a file, without their count."""
     pieces = []
     for key, value in metadata.items():
         if not isinstance(key, str):
@@ -95,12 +96,13 @@ def _packed(value: Any) -> tuple[int, bytes]:
 
 
 def _typed(value: Any) -> Array:
-    """Python's numbers get the types that llama.cpp asks for: uint32, int32 in a list, and float32."""
+    """Convert `value` to an array. Python numbers get llama.cpp's types: uint32, int32 in lists, float32."""
     numbers = np.asarray(value)
     if isinstance(value[0] if isinstance(value, list | tuple) else value, np.generic | np.ndarray | Tensor):
         return numbers
     if numbers.dtype.kind == "f":
-        if numbers.ndim and all(isinstance(x, int) for x in value):  # of which one is beyond int64
+        # NumPy chose floats because an integer overflows int64
+        if numbers.ndim and all(isinstance(x, int) for x in value):
             return np.array(value, np.uint64) if min(value) >= 0 else numbers.astype(object)
         return numbers.astype(float32)
     narrow = (np.int32,) if numbers.ndim else (np.uint32, np.int32)
@@ -111,9 +113,9 @@ def _typed(value: Any) -> Array:
 
 
 def as_texts(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """For safetensors: each string and number as text, and then all of it, exactly, under one more key."""
+    """Encode metadata for safetensors: each scalar as text, and an exact copy of it all in `PACKED_KEY`."""
     texts = {
-        _valid(key): _valid(value) if isinstance(value, str) else str(value.item())
+        _valid_utf8(key): _valid_utf8(value) if isinstance(value, str) else str(value.item())
         for key, value in metadata.items()
         if isinstance(value, str | np.generic)
     }
@@ -123,17 +125,17 @@ def as_texts(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def from_texts(texts: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `as_texts`. Keys that another program has added stay text."""
+    """Invert `as_texts`. Keys that another program has added remain strings."""
     if PACKED_KEY not in texts:
         return dict(texts)
     try:
         with contextlib.ExitStack() as stack:
-            exact = Header(Buffered(base64.b64decode(texts[PACKED_KEY]), stack), 0, "it").pairs()
+            exact = Header(SourceBuffer(base64.b64decode(texts[PACKED_KEY]), stack), 0, "it").pairs()
     except (TypeError, ValueError, RecursionError):
         raise ValueError(f"the GGUF metadata under {PACKED_KEY!r} is damaged") from None
-    known = {PACKED_KEY, *map(_valid, exact)}
+    known = {PACKED_KEY, *map(_valid_utf8, exact)}
     return exact | {key: text for key, text in texts.items() if key not in known}
 
 
-def _valid(text: str) -> str:
+def _valid_utf8(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="replace")

@@ -23,7 +23,8 @@ BLOCK = 32
 SCHEMES = ("q8_0", "q5_0", "q4_0", "mxfp4")  # each is the GGUF type of that name
 BLOCK_TYPES = {scheme: scheme.upper() for scheme in SCHEMES} | {"q6_0": "Q8_0"}
 PLAIN_TYPES = {dtype: name for name, dtype in _gguf.PLAIN.items()}
-# llama.cpp adds these or reads them value by value, or else, as with a router, rounding costs too much.
+# The weights that must stay floats. llama.cpp adds them or reads them elementwise, or else quantizing them
+# costs too much accuracy, as with a mixture of experts' router.
 FLOAT_WEIGHTS = (
     *("*norm*", "*position_embd*", "*pos_embd*", "token_types.*", "*rel_b.*", "*rel_pos*", "*ffn_gate_inp*"),
     *("*conv*", "*patch_embd*", "*patch_merger*", "*altup*", "*laurel*", "per_layer_model_proj.*"),
@@ -32,12 +33,12 @@ FLOAT_WEIGHTS = (
 
 
 def stays_float(name: str) -> bool:
-    """Whether llama.cpp needs this tensor of a model unquantized."""
+    """Return whether llama.cpp needs the tensor called `name` to be unquantized."""
     return not name.endswith("weight") or any(fnmatch.fnmatchcase(name, part) for part in FLOAT_WEIGHTS)
 
 
 def type_of(name: str, entry: Entry) -> str:
-    """The GGUF type that holds the tensor exactly."""
+    """Return the name of the GGUF type that holds the tensor exactly, or raise ValueError."""
     if entry.in_gguf:
         return entry.in_gguf.code
     kind, types = (entry.form.scheme.name, BLOCK_TYPES) if entry.form else (entry.dtype.name, PLAIN_TYPES)
@@ -50,7 +51,7 @@ def type_of(name: str, entry: Entry) -> str:
 
 
 def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
-    """Each entry is read, written and dropped in turn. One that is from a GGUF file keeps its bytes."""
+    """Write a GGUF file, holding one entry in memory at a time. An entry from a GGUF file keeps its bytes."""
     gguf = _gguf.package()
     types = {name: type_of(name, entry) for name, entry in entries.items()}
     metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
@@ -59,9 +60,10 @@ def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, 
             metadata, [types[name] for name in entries if len(entries[name].shape) > 1]
         )
     alignment = _alignment(metadata)
-    metadata |= {ALIGNMENT: np.uint32(alignment)} if ALIGNMENT in metadata else {}
+    if ALIGNMENT in metadata:
+        metadata[ALIGNMENT] = np.uint32(alignment)
     pairs, writer = packed(metadata), gguf.GGUFWriter(file.name, "")
-    writer.data_alignment, writer.kv_data = alignment, [metadata]  # of which it takes the count
+    writer.data_alignment, writer.kv_data = alignment, [metadata]  # the writer reads only the number of pairs
     for name, entry in entries.items():
         kind = gguf.GGMLQuantizationType[types[name]]
         block, size = gguf.GGML_QUANT_SIZES[kind]
@@ -72,9 +74,8 @@ def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, 
         writer.state = gguf.WriterState.KV_DATA
         writer.write_ti_data_to_file()
         writer.write_padding(writer.fout[0], writer.fout[0].tell())
-        for (
-            entry
-        ) in entries.values():  # the package's own way, `tofile`, misses a disk that fills near the end
+        # The package writes with `tofile`, which can miss a disk that fills up near the end.
+        for entry in entries.values():
             writer.write_padding(writer.fout[0], writer.fout[0].write(_bytes_of(entry).data))
     finally:
         writer.close()
@@ -89,7 +90,7 @@ def _alignment(metadata: Mapping[str, Any]) -> int:
 
 
 def _with_file_type(metadata: dict[str, Any], matrices: list[str]) -> dict[str, Any]:
-    """The file type names the commonest type of matrix. A mix of K-quants keeps the name that it has."""
+    """Set the file type to the most common matrix type. A mix of K-quants keeps its current file type."""
     gguf = _gguf.package()
     if any(kind not in _gguf.PLAIN for kind in matrices):
         metadata = metadata | {QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION}
@@ -112,7 +113,7 @@ def _bytes_of(entry: Entry) -> Array:
 
 
 def _as_q8_0(x: QuantizedTensor) -> QuantizedTensor:
-    """The same levels and scales, with a byte for each level."""
+    """Convert a q6_0 tensor to q8_0 losslessly: the same levels and scales, with a byte for each level."""
     levels = made(x._format, [x.codes, ones_like(x.scale)]).dequantize().astype(int8)
     return QuantizedTensor(
         scheme="q8_0", codes=levels, scale=x.scale, offset=None, axis=x.axis, block_size=x.block_size

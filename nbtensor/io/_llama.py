@@ -1,4 +1,4 @@
-"""A Hugging Face Llama as llama.cpp wants it: other names, another order of rows, and its settings."""
+"""Converting a Hugging Face Llama for llama.cpp: its tensor names, row order and hyperparameters."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ ROPE_DEFAULTS = {"rope_theta": 10000.0, "partial_rotary_factor": 1, "rope_type":
 
 
 class Converted(NamedTuple):
-    """`origins` has Hugging Face's name for each of llama.cpp's."""
+    """A model ready to write as GGUF. `origins` maps each llama.cpp tensor name to Hugging Face's."""
 
     entries: dict[str, Entry]
     metadata: dict[str, Any]
@@ -30,7 +30,7 @@ class Converted(NamedTuple):
 
 
 class Config:
-    """config.json, with the defaults of `transformers`."""
+    """A Llama's config.json, with the defaults that `transformers` would apply."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         if (kind := settings.get("model_type")) != "llama":
@@ -55,7 +55,10 @@ class Config:
                     f"its {what} is {value!r}, and only {' or '.join(map(repr, known))} is converted"
                 )
         if self.head_width % 2 or self.heads % self.key_heads:
-            raise ValueError("its heads have an odd width, or cannot share the heads of the keys evenly")
+            raise ValueError(
+                f"its head_dim ({self.head_width}) must be even, and its {self.heads} attention heads "
+                f"must be a multiple of its {self.key_heads} key-value heads"
+            )
 
     def size(self, key: str, default: int | None = None) -> int:
         if type(value := self.settings.get(key, default)) is not int or value < 1:
@@ -63,7 +66,7 @@ class Config:
         return value
 
     def shapes(self) -> dict[str, Shape]:
-        """Of all its tensors, by Hugging Face's names."""
+        """Return the shape of every tensor, by its Hugging Face name."""
         width, inner = self.width, self.inner
         queries, keys = self.heads * self.head_width, self.key_heads * self.head_width
         attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
@@ -74,26 +77,27 @@ class Config:
         for part, matrices, bias in (("self_attn", attention, "attention_bias"), ("mlp", mlp, "mlp_bias")):
             for name, shape in matrices.items():
                 layer[f"{part}.{name}_proj.weight"] = shape
-                layer |= {f"{part}.{name}_proj.bias": shape[:1]} if self.settings.get(bias) else {}
+                if self.settings.get(bias):
+                    layer[f"{part}.{name}_proj.bias"] = shape[:1]
         layers = {f"model.layers.{k}.{name}": layer[name] for k in range(self.layers) for name in layer}
         table = self.tokens, width
         return {EMBEDDING: table, **layers, "model.norm.weight": (width,), HEAD: table}
 
 
 def converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
-    """`folder` has the configuration and the tokenizer. What would not come out right raises ValueError."""
+    """Convert a model whose config and tokenizer are in `folder`. An unsupported one raises ValueError."""
     try:
         return _converted(entries, folder)
     except ValueError as error:
         cause = str(error)
-    except (AttributeError, KeyError, TypeError) as error:  # of JSON that has the wrong thing in some place
+    except (AttributeError, KeyError, TypeError) as error:  # a JSON field had an unexpected type
         cause = f"its configuration or tokenizer is damaged ({error!r})"
     raise ValueError(f"cannot convert {str(folder)!r} to GGUF: {cause}")
 
 
 def _converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
     gguf, config = _gguf.package(), Config(given := _json(folder / "config.json"))
-    writer = gguf.GGUFWriter(None, "llama")  # which knows the key and the type of each setting
+    writer = gguf.GGUFWriter(None, "llama")  # it knows each setting's key and type
     _add_settings(writer, config)
     _vocabulary.add(
         writer, _json(folder / "tokenizer.json"), folder, config.tokens, given.get("eos_token_id")
@@ -114,11 +118,11 @@ def _converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
 def _json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise ValueError(f"it has no {path.name}")
-    return _safetensors.parsed(path.read_bytes(), f"its {path.name}")
+    return _safetensors.parse_json(path.read_bytes(), f"its {path.name}")
 
 
 def _add_settings(writer: Any, config: Config) -> None:
-    writer.add_file_type(0)  # which is corrected once the tensors' types are known
+    writer.add_file_type(0)  # a placeholder until the tensors' types are known
     writer.add_vocab_size(config.tokens)
     writer.add_context_length(config.size("max_position_embeddings", 2048))
     writer.add_block_count(config.layers)
@@ -137,16 +141,18 @@ def _add_settings(writer: Any, config: Config) -> None:
 
 
 def _frequency_divisors(config: Config) -> Array:
-    """Llama 3 slows its long waves by `factor`, keeps its short ones, and blends those between."""
+    """Return Llama 3's RoPE scaling: `factor` at low frequencies, 1 at high ones, and a blend in between."""
     rope, width = config.rope, config.head_width
     frequencies = float(rope["rope_theta"]) ** (-np.arange(0, width, 2) / width)
-    turns = frequencies * rope["original_max_position_embeddings"] / math.tau
-    speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
-    return (1 / speeds).astype(float32)
+    rotations = frequencies * rope["original_max_position_embeddings"] / math.tau
+    multipliers = np.interp(
+        rotations, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
+    )
+    return (1 / multipliers).astype(float32)
 
 
 def _checked(entries: Mapping[str, Entry], config: Config) -> dict[str, Entry]:
-    """In the order of the layers, and with no head if that is the embedding."""
+    """Validate the entries against `config`, and return them in layer order, without a tied output head."""
     found = {name: entry for name, entry in entries.items() if not name.endswith("rotary_emb.inv_freq")}
     if config.layers > len(found):
         raise ValueError(
@@ -158,8 +164,9 @@ def _checked(entries: Mapping[str, Entry], config: Config) -> dict[str, Entry]:
     if tied and (HEAD not in found or _same(found[HEAD].read(), found[EMBEDDING].read())):
         found.pop(HEAD, None)
         del shapes[HEAD]
-    for name in (name for name in found if name not in shapes):
-        raise ValueError(f"{name!r} is no tensor of the Llama that config.json describes")
+    for name in found:
+        if name not in shapes:
+            raise ValueError(f"{name!r} is no tensor of the Llama that config.json describes")
     for name, shape in shapes.items():
         if name not in found:
             raise ValueError(f"{name!r} is missing")
@@ -178,10 +185,10 @@ def _same(a: Value, b: Value) -> bool:
 
 
 def _rearranged(name: str, entry: Entry, head_width: int) -> Entry:
-    """With the rows in llama.cpp's order, and in float32 if it is a vector.
+    """Return `entry` with its rows in llama.cpp's order, and in float32 if it is a vector or float64.
 
-    Hugging Face rotates each row in the first half of a head with one in the second, and llama.cpp rotates
-    neighbours. Whole rows move, so no code or scale changes.
+    For rotary embeddings, Hugging Face pairs each row in the first half of a head with one in the second
+    half, while llama.cpp pairs adjacent rows. Only whole rows move, so no code or scale changes.
     """
     as_float32 = len(entry.shape) == 1 or entry.dtype == float64
 

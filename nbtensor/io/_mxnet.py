@@ -1,6 +1,6 @@
-"""The files of MXNet's `nd.save`: a count, that many arrays, and then perhaps their names.
+"""The format of MXNet's `nd.save`: a count, that many arrays, and then optionally their names.
 
-Each array says which of four versions it has. All is little-endian, with no padding and no checksum.
+Each array has its own version, from 0 to 3. Everything is little-endian, with no padding and no checksum.
 """
 
 from __future__ import annotations
@@ -19,37 +19,38 @@ from nbtensor._base.shapes import Shape
 from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 from nbtensor.io._chunks import chunks_of
-from nbtensor.io._source import MAX_AXES, Contents, Cursor, Entry, Source, checked_shape, tensor_over
+from nbtensor.io._source import MAX_AXES, Contents, Cursor, Entry, SourceFile, checked_shape, tensor_over
 
 MAGIC = struct.pack("<Q", 0x112)
 V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # an array of version 0 starts with its number of axes
-DENSE, ROW_SPARSE, CSR = range(3)  # which is also how many arrays of indices each has
+DENSE, ROW_SPARSE, CSR = range(3)  # each value is also the number of index arrays
 HOST, DEVICE_TYPES = 1, (1, 2, 3, 5)
 TYPES = (
     "float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool", "int16", "uint16", "uint32",
     "uint64", "bfloat16",
 )  # fmt: skip
 
-# When dense, a file's sparse arrays may take so many times its size, within these two numbers of bytes.
-MOST_GROWTH, LEAST_ROOM, MOST_ROOM = 1000, 1 << 27, 1 << 33
+# Against decompression bombs, a file's sparse arrays may densify to at most `MAX_GROWTH` times its size. That
+# limit is clamped between the two sizes in bytes.
+MAX_GROWTH, MIN_DENSE_LIMIT, MAX_DENSE_LIMIT = 1000, 1 << 27, 1 << 33
 
 
-def contents(source: Source) -> Contents:
+def contents(source: SourceFile) -> Contents:
     cursor = Cursor(source, len(MAGIC) + 8, "an array's header")
     entries = [_entry(cursor, f"array {k}") for k in range(cursor.count(16))]
     cursor.what = "the list of names"
     if (count := cursor.count(8)) not in (0, len(entries)):
         raise ValueError(f"it is damaged: it has {count:,} names for {len(entries):,} arrays")
     try:
-        names = [cursor.taken(cursor.count(1)).decode() for _ in range(count)]
+        names = [cursor.read(cursor.count(1)).decode() for _ in range(count)]
     except UnicodeDecodeError:
         raise ValueError("it is damaged: a name is not UTF-8") from None
     if len(set(names)) < count:
         raise ValueError("it is damaged: a name is repeated")
     dense = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in entries if entry.stored_as)
-    if dense > (room := min(MOST_ROOM, max(LEAST_ROOM, MOST_GROWTH * source.size))):
+    if dense > (limit := min(MAX_DENSE_LIMIT, max(MIN_DENSE_LIMIT, MAX_GROWTH * source.size))):
         raise ValueError(
-            f"its sparse arrays would take {dense:,} bytes when dense, over the limit of {room:,}"
+            f"its sparse arrays would take {dense:,} bytes when dense, over the limit of {limit:,}"
         )
     return Contents("MXNet", dict(zip(names, entries, strict=True)) if names else entries)
 
@@ -59,27 +60,28 @@ def _entry(cursor: Cursor, name: str) -> Entry:
     kind = cursor.number("i") if version in (V2, V3) else DENSE
     if kind not in (DENSE, ROW_SPARSE, CSR):
         raise ValueError(f"it is damaged: {name} has the unknown storage type {kind}")
-    held = _shape(cursor, name) if kind else None
+    values_shape = _shape(cursor, name) if kind else None
     shape = _shape(cursor, name, None if version in (V1, V2, V3) else version)
     device, _ = cursor.number("i"), cursor.number("i")
-    # In version 2, no axes should mean no array, but MXNet wrote scalars so. A context follows only those.
+    # In version 2, an empty shape should mean a missing array, but MXNet also wrote scalars that way. Only a
+    # scalar is followed by a valid device context.
     if not shape and version != V3 and (version != V2 or device not in DEVICE_TYPES):
         raise ValueError(f"{name} was saved before it was given a shape, so it has no values")
     if device not in DEVICE_TYPES:
         raise ValueError(f"it is damaged: {name} is on the unknown type of device {device}")
     dtype, reads = _dtype(cursor, name), []
-    layouts = [(shape if held is None else held, dtype)]
+    layouts = [(shape if values_shape is None else values_shape, dtype)]
     for _ in range(kind):
         index_type = _dtype(cursor, name)
         layouts.append((_shape(cursor, name), index_type))
-    start = cursor.place
-    for sizes, own in layouts:
-        reads.append(functools.partial(_array, source, cursor.place, sizes, own, name))
-        cursor.skip(math.prod(sizes) * own.itemsize, name)
+    start = cursor.offset
+    for sizes, array_dtype in layouts:
+        reads.append(functools.partial(_array, source, cursor.offset, sizes, array_dtype, name))
+        cursor.skip(math.prod(sizes) * array_dtype.itemsize, name)
     if kind == DENSE:
         return Entry(shape, dtype, lambda: tensor_over(reads[0]()))
     _check_sparse(shape, layouts, name)
-    stored_as = ("row_sparse" if kind == ROW_SPARSE else "csr"), cursor.place - start
+    stored_as = ("row_sparse" if kind == ROW_SPARSE else "csr"), cursor.offset - start
     return Entry(shape, dtype, lambda: _dense(shape, name, *(read() for read in reads)), stored_as=stored_as)
 
 
@@ -96,13 +98,13 @@ def _dtype(cursor: Cursor, name: str) -> DType:
     return dtypes.as_dtype(TYPES[flag], "load")
 
 
-def _array(source: Source, start: int, shape: Shape, dtype: DType, name: str) -> Array:
+def _array(source: SourceFile, start: int, shape: Shape, dtype: DType, name: str) -> Array:
     array = source.array(start, shape, dtype, name)
     return np.asarray(array.view(uint8) != 0) if dtype.kind == "b" else array
 
 
 def _check_sparse(shape: Shape, layouts: list[tuple[Shape, DType]], name: str) -> None:
-    stored = (*layouts[0][0], 0)[0]
+    stored = layouts[0][0][0] if layouts[0][0] else 0
     if len(layouts) == 1 + ROW_SPARSE:
         fits = bool(shape) and [sizes for sizes, _ in layouts] == [(stored, *shape[1:]), (stored,)]
     else:
@@ -128,10 +130,14 @@ def _dense(shape: Shape, name: str, values: Array, *indices: Array) -> Tensor:
 
 
 def write(file: IO[bytes], entries: Sequence[Entry], names: Sequence[str]) -> None:
-    """As version 2, which every MXNet since 0.12 reads, unless an array has no axes. `names` may be empty."""
-    for entry in (entry for entry in entries if entry.form or entry.dtype.name not in TYPES):
-        raise ValueError(f"MXNet's format cannot hold {entry.kind}")
-    version, texts = V2 if all(entry.shape for entry in entries) else V3, [name.encode() for name in names]
+    """Write dense arrays. `names` may be empty.
+
+    The version is 2, which every MXNet since 0.12 reads, or 3 if any array is a scalar."""
+    for entry in entries:
+        if entry.form or entry.dtype.name not in TYPES:
+            raise ValueError(f"MXNet's format cannot hold {entry.kind}")
+    version = V2 if all(entry.shape for entry in entries) else V3
+    texts = [name.encode() for name in names]
     file.write(MAGIC + struct.pack("<2Q", 0, len(entries)))
     for entry in entries:
         ndim, value = len(entry.shape), entry.read()

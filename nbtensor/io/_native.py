@@ -1,4 +1,4 @@
-"""Our own files: safetensors, with the structure and checksums in the metadata. See docs/files.md."""
+"""The native format: safetensors, with the tree and checksums in the metadata. See docs/files.md."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from nbtensor._base.shapes import Shape
 from nbtensor._tensor import Tensor
 from nbtensor.io import _safetensors
 from nbtensor.io._chunks import chunks_of
-from nbtensor.io._safetensors import Stored
-from nbtensor.io._source import Contents, Entry, Source, Value, checked_shape, joined, tensor_over
+from nbtensor.io._safetensors import StoredArray
+from nbtensor.io._source import Contents, Entry, SourceFile, Value, checked_shape, joined, tensor_over
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import made
@@ -28,25 +28,25 @@ KEYS = VERSION_KEY, TREE_KEY, CHECKSUMS_KEY = "nbtensor.version", "nbtensor.tree
 
 
 def write(file: IO[bytes], tree: Any, metadata: Mapping[str, str]) -> None:
-    """`tree` has entries for its tensors. Each is read, written and dropped in turn."""
+    """Write `tree`, whose tensors are `Entry` objects. Only one is held in memory at a time."""
     plan = _Plan()
-    text = json.dumps({"root": plan.described(tree, "")}, separators=(",", ":"))
-    places, sums = _safetensors.laid_out(plan.arrays), dict.fromkeys(plan.arrays, 0)
+    text = json.dumps({"root": plan.describe(tree, "")}, separators=(",", ":"))
+    layouts, crcs = _safetensors.assign_offsets(plan.arrays), dict.fromkeys(plan.arrays, 0)
 
     def header() -> bytes:
-        checksums = " ".join(f"{crc:08x}" for crc in (zlib.crc32(text.encode()), *sums.values()))
+        checksums = " ".join(f"{crc:08x}" for crc in (zlib.crc32(text.encode()), *crcs.values()))
         ours = {VERSION_KEY: str(VERSION), TREE_KEY: text, CHECKSUMS_KEY: checksums}
-        return _safetensors.header_for(places, {**metadata, **ours})
+        return _safetensors.header_for(layouts, {**metadata, **ours})
 
     base = len(header())
     for entry, names in plan.entries:
         for name, array in zip(names, _arrays_of(entry.read()), strict=True):
-            file.seek(base + places[name].start)
-            sums[name] = _initial_checksum(places[name])
+            file.seek(base + layouts[name].start)
+            crcs[name] = _initial_checksum(layouts[name])
             for chunk in chunks_of(array):
-                sums[name] = zlib.crc32(chunk, sums[name])
+                crcs[name] = zlib.crc32(chunk, crcs[name])
                 file.write(chunk)
-            assert file.tell() == base + places[name].start + places[name].nbytes
+            assert file.tell() == base + layouts[name].start + layouts[name].nbytes
         del array
     file.seek(0)
     file.write(header())
@@ -56,33 +56,34 @@ def _arrays_of(value: Value) -> list[Array]:
     return value._arrays() if isinstance(value, QuantizedTensor) else [value._array]
 
 
-def _initial_checksum(array: Stored) -> int:
+def _initial_checksum(array: StoredArray) -> int:
     return zlib.crc32(f"{array.code}{list(array.shape)}".encode())
 
 
 def has_type(code: str) -> bool:
-    """Whether our files store a tensor of this safetensors type as just that."""
+    """Return whether the native format stores a tensor of this safetensors type under the same type."""
     return code in _safetensors.DTYPES and code != "C64"
 
 
 class _Plan:
-    """Gathers the arrays of a tree while describing it."""
+    """Builds the JSON description of a tree, and collects the arrays to write."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, tuple[str, Shape]] = {}
         self.entries: list[tuple[Entry, list[str]]] = []
 
-    def described(self, value: Any, name: str) -> Any:
+    def describe(self, value: Any, name: str) -> Any:
         if isinstance(value, Entry):
             return self._tensor(value, name or "tensor")
         if isinstance(value, dict):
             value = {int(key) if isinstance(key, np.integer) else key: item for key, item in value.items()}
-            for key in (key for key in value if not (key is None or isinstance(key, str | int))):
-                raise TypeError(f"save: keys must be strings or integers, not {key!r:.60}")
-            return {"dict": [[key, self.described(item, joined(name, key))] for key, item in value.items()]}
+            for key in value:
+                if not (key is None or isinstance(key, str | int)):
+                    raise TypeError(f"save: keys must be strings or integers, not {key!r:.60}")
+            return {"dict": [[key, self.describe(item, joined(name, key))] for key, item in value.items()]}
         if isinstance(value, list | tuple):
             return {
-                type(value).__name__: [self.described(item, joined(name, k)) for k, item in enumerate(value)]
+                type(value).__name__: [self.describe(item, joined(name, k)) for k, item in enumerate(value)]
             }
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
@@ -99,19 +100,19 @@ class _Plan:
     def _tensor(self, entry: Entry, name: str) -> dict[str, Any]:
         node: dict[str, Any]
         if form := entry.form:
-            names = [self._added(f"{name}.{part}", *layout) for part, layout in form.parts().items()]
+            names = [self._add_array(f"{name}.{part}", *layout) for part, layout in form.parts().items()]
             node = {"quantized": names, "scheme": form.scheme.name, "shape": form.shape}
             node |= {"axis": form.axes, "block_size": form.block_size}
         elif entry.dtype.kind == "c":
-            names = [self._added(name, (*entry.shape, 2), dtypes.real_of(entry.dtype))]
+            names = [self._add_array(name, (*entry.shape, 2), dtypes.real_of(entry.dtype))]
             node = {"pairs": names[0]} | ({"requires_grad": True} if entry.requires_grad else {})
         else:
-            names = [self._added(name, entry.shape, entry.dtype)]
+            names = [self._add_array(name, entry.shape, entry.dtype)]
             node = {"tensor": names[0]} | ({"requires_grad": True} if entry.requires_grad else {})
         self.entries.append((entry, names))
         return node
 
-    def _added(self, name: str, shape: Shape, dtype: DType) -> str:
+    def _add_array(self, name: str, shape: Shape, dtype: DType) -> str:
         name = name.encode(errors="backslashreplace").decode()
         while name in self.arrays or name == _safetensors.METADATA:
             name += "_"
@@ -119,8 +120,8 @@ class _Plan:
         return name
 
 
-def contents(source: Source, arrays: dict[str, Stored], metadata: dict[str, str]) -> Contents:
-    """Of a file that has any of our keys in its metadata."""
+def contents(source: SourceFile, arrays: dict[str, StoredArray], metadata: dict[str, str]) -> Contents:
+    """Return the contents of a safetensors file that has any of `KEYS` in its metadata."""
     version, text, checksums = (metadata.get(key, "") for key in (VERSION_KEY, TREE_KEY, CHECKSUMS_KEY))
     if not version.isdecimal():
         raise ValueError(f"its header is damaged: the format version is {version!r:.20}")
@@ -128,14 +129,14 @@ def contents(source: Source, arrays: dict[str, Stored], metadata: dict[str, str]
         raise ValueError(
             f"it has format version {version!r:.20}, and this nbtensor reads {VERSION}; upgrade nbtensor"
         )
-    tree_sum, *sums = checksums.split() or [""]
-    if source.verify and (tree_sum != f"{zlib.crc32(text.encode()):08x}" or len(sums) != len(arrays)):
+    tree_sum, *crcs = checksums.split() or [""]
+    if source.verify and (tree_sum != f"{zlib.crc32(text.encode()):08x}" or len(crcs) != len(arrays)):
         raise ValueError(
             "its header is damaged, or another program has changed it; verify=False reads it anyway"
         )
-    reader = _Reader(source, arrays, sums)
-    tree = reader.restored(_safetensors.parsed(text, "its structure").get("root"))
-    if arrays:  # which the reader has not taken
+    reader = _Reader(source, arrays, crcs)
+    tree = reader.restore(_safetensors.parse_json(text, "its structure").get("root"))
+    if arrays:  # the reader removed those that the tree names
         extra = {name: _safetensors.entry_for(source, name, array) for name, array in arrays.items()}
         if not isinstance(tree, dict) or tree.keys() & extra.keys():
             raise ValueError(
@@ -147,12 +148,12 @@ def contents(source: Source, arrays: dict[str, Stored], metadata: dict[str, str]
 
 
 class _Reader:
-    """Checksums go in the order in which the tree names its arrays."""
+    """Rebuilds a tree from its JSON description. Checksums are in the order that the tree names arrays."""
 
-    def __init__(self, source: Source, arrays: dict[str, Stored], checksums: list[str]) -> None:
+    def __init__(self, source: SourceFile, arrays: dict[str, StoredArray], checksums: list[str]) -> None:
         self.source, self.arrays, self.checksums = source, arrays, iter(checksums)
 
-    def restored(self, node: Any) -> Any:
+    def restore(self, node: Any) -> Any:
         match node:
             case None | str() | int() | float():
                 return node
@@ -161,11 +162,11 @@ class _Reader:
             case {"complex": str(text)}:
                 return complex(text)
             case {"list": list(items)}:
-                return [self.restored(item) for item in items]
+                return [self.restore(item) for item in items]
             case {"tuple": list(items)}:
-                return tuple(self.restored(item) for item in items)
+                return tuple(self.restore(item) for item in items)
             case {"dict": list(pairs)}:
-                return {key: self.restored(item) for key, item in pairs}
+                return {key: self.restore(item) for key, item in pairs}
             case {"tensor": str(name)}:
                 array, read = self._array(name)
                 tracked = "requires_grad" in node and dtypes.is_float(array.dtype)
@@ -196,7 +197,7 @@ class _Reader:
             raise ValueError(f"it is damaged: {names} are not the parts of {scheme} values of shape {shape}")
         return Entry(shape, float32, lambda: made(form, [read() for _, read in parts]), form)
 
-    def _array(self, name: str) -> tuple[Stored, Callable[..., Tensor]]:
+    def _array(self, name: str) -> tuple[StoredArray, Callable[..., Tensor]]:
         if name not in self.arrays:
             raise ValueError(f"it is damaged: there is no tensor {name!r:.80}, which its structure names")
         source, array, checksum = self.source, self.arrays.pop(name), next(self.checksums, "")

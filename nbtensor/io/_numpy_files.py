@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz, with each header checked against the size of what follows it."""
+"""NumPy's .npy and .npz formats. Each header is checked against the size of the data after it."""
 
 from __future__ import annotations
 
@@ -18,22 +18,30 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor.io._source import Contents, Deferred, Entry, Source, checked_shape, filled_from, tensor_over
+from nbtensor.io._source import (
+    Contents,
+    Deferred,
+    Entry,
+    SourceFile,
+    checked_shape,
+    read_exactly,
+    tensor_over,
+)
 
 MAGIC = b"\x93NUMPY"
-MOST_DEFLATED = 1032  # times its size, that deflated data can expand to
+MAX_DEFLATE_RATIO = 1032  # the maximum compression ratio of DEFLATE
 
 
-def npy_contents(source: Source) -> Contents:
-    shape, dtype, by_columns = _header(source.file, source.size, "the array")
+def npy_contents(source: SourceFile) -> Contents:
+    shape, dtype, fortran_order = _header(source.file, source.size, "the array")
     start = source.file.tell()
     return Contents(
         "npy",
-        _entry(shape, dtype, by_columns, lambda stored: source.array(start, stored, dtype, "the array")),
+        _entry(shape, dtype, fortran_order, lambda stored: source.array(start, stored, dtype, "the array")),
     )
 
 
-def npz_contents(source: Source) -> Contents:
+def npz_contents(source: SourceFile) -> Contents:
     with _zip_errors():
         archive = source.stack.enter_context(zipfile.ZipFile(source.file))
     members = archive.infolist()
@@ -61,11 +69,11 @@ def _is_folder(member: zipfile.ZipInfo) -> bool:
     return member.filename.endswith("/") and not member.file_size
 
 
-def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry | Deferred:
+def _member(source: SourceFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry | Deferred:
     name, stored = repr(member.filename), member.compress_type == zipfile.ZIP_STORED
     if not stored and member.compress_type != zipfile.ZIP_DEFLATED:
         raise ValueError(f"{name} is compressed in a way that NumPy does not write")
-    if member.file_size > member.compress_size * (1 if stored else MOST_DEFLATED):
+    if member.file_size > member.compress_size * (1 if stored else MAX_DEFLATE_RATIO):
         raise ValueError(
             f"it is damaged: {name} claims {member.file_size:,} bytes, from {member.compress_size:,}"
         )
@@ -73,25 +81,29 @@ def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -
         if not member.filename.endswith(".npy") and file.read(len(MAGIC)) != MAGIC:
             read_whole = _zip_errors()(lambda: archive.read(member))
             return Deferred("bytes", (member.file_size,), member.file_size, read_whole)
-        shape, dtype, by_columns = _header(file, member.file_size, name)
-        skipped = file.tell()
+        shape, dtype, fortran_order = _header(file, member.file_size, name)
+        header_size = file.tell()
 
     def read(sizes: Shape) -> Array:
         if stored and source.mmap:
-            lengths = struct.unpack("<2H", source.bytes(member.header_offset + 26, 4, name))  # of two fields
-            return source.array(member.header_offset + 30 + sum(lengths) + skipped, sizes, dtype, name)
+            # The local header ends with the lengths of the file name and the extra field, which precede the
+            # data.
+            lengths = struct.unpack("<2H", source.bytes(member.header_offset + 26, 4, name))
+            return source.array(member.header_offset + 30 + sum(lengths) + header_size, sizes, dtype, name)
         with _zip_errors(), archive.open(member) as file:
-            file.read(skipped)
-            return filled_from(file, member.file_size - skipped, name).view(dtype).reshape(sizes)
+            file.read(header_size)
+            return read_exactly(file, member.file_size - header_size, name).view(dtype).reshape(sizes)
 
-    return _entry(shape, dtype, by_columns, read)
+    return _entry(shape, dtype, fortran_order, read)
 
 
-def _entry(shape: Shape, dtype: DType, by_columns: bool, read: Callable[[Shape], Array]) -> Entry | Deferred:
-    """Strings become plain values."""
+def _entry(
+    shape: Shape, dtype: DType, fortran_order: bool, read: Callable[[Shape], Array]
+) -> Entry | Deferred:
+    """Return a lazy entry for an array. An array of strings loads as plain Python values."""
 
     def array() -> Array:
-        return read(shape[::-1]).T if by_columns else read(shape)
+        return read(shape[::-1]).T if fortran_order else read(shape)
 
     if dtype.kind == "U":
         return Deferred("str", shape, math.prod(shape) * dtype.itemsize, lambda: array().tolist())
@@ -108,28 +120,29 @@ def _header(file: IO[bytes], size: int, name: str) -> tuple[Shape, DType, bool]:
     parse = np.lib.format.read_array_header_1_0 if magic[6] == 1 else np.lib.format.read_array_header_2_0
     try:
         with warnings.catch_warnings(action="ignore"):
-            sizes, by_columns, dtype = parse(file)
+            sizes, fortran_order, dtype = parse(file)
     except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError) as error:
         raise ValueError(f"it is truncated or damaged: the header of {name}: {error!s:.200}") from None
     if dtype.hasobject:
         raise ValueError(f"{name} holds Python objects, and nothing is unpickled")
     if dtype.kind not in "biufcU" or dtype.char in "gG" or not dtype.itemsize:
         raise ValueError(f"{name} has the type {dtype}, which tensors cannot hold")
-    shape, held = checked_shape(sizes, name, dtype.itemsize), size - file.tell()
+    shape, available = checked_shape(sizes, name, dtype.itemsize), size - file.tell()
     needed = math.prod(shape) * dtype.itemsize
-    if needed < held:
+    if needed < available:
         file.seek(needed, os.SEEK_CUR)
         if file.read(len(MAGIC)) == MAGIC:
             raise ValueError(
                 "it holds several arrays, from repeated calls of np.save; read them with as many calls of "
                 "np.load on the open file, or write them with np.savez"
             )
-        raise ValueError(f"it is damaged, or was appended to: {held - needed:,} bytes follow {name}")
-    if needed > held or (dtype.kind == "U" and not held and any(shape)):
+        raise ValueError(f"it is damaged, or was appended to: {available - needed:,} bytes follow {name}")
+    if needed > available or (dtype.kind == "U" and not available and any(shape)):
         raise ValueError(
-            f"it is truncated or damaged: {name} of shape {shape} needs {needed:,} bytes, but has {held:,}"
+            f"it is truncated or damaged: {name} of shape {shape} needs {needed:,} bytes, "
+            f"but has {available:,}"
         )
-    return shape, dtype, by_columns
+    return shape, dtype, fortran_order
 
 
 @contextlib.contextmanager
@@ -141,7 +154,7 @@ def _zip_errors() -> Iterator[None]:
 
 
 def write_npz(file: IO[bytes], entries: Mapping[str, Entry]) -> None:
-    """One array at a time."""
+    """Write an .npz file, holding one array in memory at a time."""
     for name, entry in entries.items():
         if entry.form or entry.dtype.kind == "V" or "\0" in name:
             raise ValueError(f".npz cannot hold {name!r}, of {entry.kind}; write safetensors")

@@ -15,10 +15,11 @@ from nbtensor._tensor import Tensor
 
 
 def to_shared(x: TensorLike, /) -> Tensor:
-    """Return a copy of `x` in shared memory, with no graph.
+    """Return a copy of `x` in shared memory, detached from the autograd graph.
 
-    `multiprocessing` and `ProcessPoolExecutor` send it, or a view of it, with no copy, so each process sees
-    the others' writes. The sender must live until it has arrived. Any other pickle holds the values.
+    `multiprocessing` and `ProcessPoolExecutor` send the tensor, or a view of it, without copying, so each
+    process sees the others' writes. The sender must stay alive until the tensor has been received. Pickling
+    it in any other way copies the values.
 
     Examples
     --------

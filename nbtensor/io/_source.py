@@ -1,4 +1,4 @@
-"""A file that is being read, and what is found in it, which is read only when asked for."""
+"""Bounds-checked reading of a file, and the lazy entries that stand for the tensors in it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MAX_AXES = 64  # NumPy's limit
 
 
 class Raw(NamedTuple):
-    """A tensor as a safetensors or GGUF file has it: its type code, its shape and its bytes."""
+    """A tensor as a safetensors or GGUF file stores it: a type code, a shape, and a reader of its bytes."""
 
     code: str
     shape: Shape
@@ -40,36 +40,35 @@ class Raw(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor to come. `form` is that of a quantized one, which has float32 values."""
+    """A tensor that is not loaded until `read` is called. If it is quantized, `form` is its format."""
 
     shape: Shape
     dtype: DType
     read: Callable[[], Value]
     form: Format | None = None
     requires_grad: bool = False
-    stored_as: tuple[str, int] | None = None  # the type and bytes in the file, where reading converts them
-    raw: Raw | None = None  # of a tensor in another library's safetensors file
-    in_gguf: Raw | None = None  # of a tensor in a GGUF file
+    stored_as: tuple[str, int] | None = None  # the type and size in the file, if reading converts it
+    raw: Raw | None = None  # set if it is from another library's safetensors file
+    in_gguf: Raw | None = None  # set if it is from a GGUF file
 
     @property
     def kind(self) -> str:
-        return (
-            self.stored_as[0] if self.stored_as else self.form.scheme.name if self.form else self.dtype.name
-        )
+        """The name of the type in which the tensor is stored."""
+        if self.stored_as:
+            return self.stored_as[0]
+        return self.form.scheme.name if self.form else self.dtype.name
 
     @property
     def nbytes(self) -> int:
+        if self.stored_as:
+            return self.stored_as[1]
         parts = self.form.parts().values() if self.form else [(self.shape, self.dtype)]
-        return (
-            self.stored_as[1]
-            if self.stored_as
-            else sum(math.prod(shape) * kind.itemsize for shape, kind in parts)
-        )
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """A plain value to come, which may be far larger than its file: NumPy's strings, or a zipped file."""
+    """Strings or zipped bytes, which are read lazily since they may be far larger than their file."""
 
     kind: str
     shape: Shape
@@ -78,23 +77,23 @@ class Deferred:
 
 
 class Contents(NamedTuple):
-    """`tree` is a leaf, or lists, tuples and dicts of leaves: entries and plain values, deferred or not."""
+    """What a file holds. The leaves of `tree` are `Entry` objects, `Deferred` objects and plain values."""
 
     format: str
     tree: Any
-    metadata: Mapping[str, Any] = {}  # text, except in GGUF
+    metadata: Mapping[str, Any] = {}  # the values are strings, except in GGUF
     files: Sequence[Path] = ()
 
 
-def mapped(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
-    """`tree` with each leaf changed. A leaf's name is its keys joined by dots.
+def map_leaves(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
+    """Return `tree` with each leaf replaced by ``change(name, leaf)``, where `name` is its dotted path.
 
-    Each container is copied before it is walked, since another thread may be changing it.
+    Each container is copied before it is traversed, since another thread may be changing it.
     """
     if isinstance(tree, Mapping):
-        return {key: mapped(value, change, joined(name, key)) for key, value in dict(tree).items()}
+        return {key: map_leaves(value, change, joined(name, key)) for key, value in dict(tree).items()}
     if isinstance(tree, list | tuple):
-        items = [mapped(value, change, joined(name, k)) for k, value in enumerate(tuple(tree))]
+        items = [map_leaves(value, change, joined(name, k)) for k, value in enumerate(tuple(tree))]
         return items if isinstance(tree, list) else tuple(items)
     return change(name or "tensor", tree)
 
@@ -104,7 +103,7 @@ def joined(name: str, key: object) -> str:
 
 
 def checked_shape(sizes: Any, name: str, itemsize: int = 1, max_axes: int = MAX_AXES) -> Shape:
-    """NumPy limits the bytes of an empty array too, as if its sizes of 0 were 1."""
+    """Validate a shape from a header. NumPy limits an empty array's size too, counting each 0 as 1."""
     valid = (
         isinstance(sizes, list | tuple)
         and len(sizes) <= max_axes
@@ -115,8 +114,8 @@ def checked_shape(sizes: Any, name: str, itemsize: int = 1, max_axes: int = MAX_
     return tuple(sizes)
 
 
-class Source:
-    """Whatever is asked of it is first checked against the file's size. `stack` closes it."""
+class SourceFile:
+    """An open file that checks every read against its size. `stack` closes it."""
 
     def __init__(self, path: Path, stack: contextlib.ExitStack, mmap: bool, verify: bool) -> None:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -126,10 +125,11 @@ class Source:
         self.size, self._identity = os.fstat(self.file.fileno()).st_size, _identity(self.file)
 
     @contextlib.contextmanager
-    def shard(self, name: str) -> Iterator[Source]:
-        """A file beside this one, open while its header is read in the block.
+    def shard(self, name: str) -> Iterator[SourceFile]:
+        """Open a file in the same directory, for as long as the ``with`` block reads its header.
 
-        It is opened again for each array, so there may be more shards than a process has descriptors.
+        The shard is reopened to read each array, so there may be more shards than a process has file
+        descriptors.
         """
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ValueError(f"its shard {name!r} is outside its directory")
@@ -137,7 +137,7 @@ class Source:
             raise ValueError(f"its shard {name!r} is missing")
         try:
             with contextlib.ExitStack() as stack:
-                yield Source(self.path.parent / name, stack, self.mmap, self.verify)
+                yield SourceFile(self.path.parent / name, stack, self.mmap, self.verify)
         except ValueError as error:
             raise ValueError(f"in its shard {name!r}, {error}") from None
 
@@ -154,14 +154,14 @@ class Source:
         return self.file.read(size)
 
     def array(self, start: int, shape: Shape, dtype: DType, what: str) -> Array:
-        """Read-only if it is mapped."""
+        """Return the array at byte `start`. It is read-only if the file is memory-mapped."""
         size = math.prod(shape) * dtype.itemsize
         self.require(start, size, what)
         if self.mmap and size:
             return self._mapping[start : start + size].view(dtype).reshape(shape)
         with self._opened() as file:
             file.seek(start)
-            return filled_from(file, size, what).view(dtype).reshape(shape)
+            return read_exactly(file, size, what).view(dtype).reshape(shape)
 
     @functools.cached_property
     def _mapping(self) -> Array:
@@ -184,38 +184,38 @@ def _identity(file: IO[bytes]) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class Buffered(Source):
-    """Bytes in memory."""
+class SourceBuffer(SourceFile):
+    """A `SourceFile` over bytes in memory."""
 
     def __init__(self, data: Any, stack: contextlib.ExitStack) -> None:
         self.file, self.size, self.stack, self.mmap = io.BytesIO(data), memoryview(data).nbytes, stack, False
 
 
 class Cursor:
-    """Reads little-endian fields in turn. `what` names them in errors."""
+    """Reads consecutive little-endian fields. `what` names them in error messages."""
 
-    def __init__(self, source: Source, place: int, what: str) -> None:
-        self.source, self.place, self.what = source, place, what
+    def __init__(self, source: SourceFile, offset: int, what: str) -> None:
+        self.source, self.offset, self.what = source, offset, what
 
-    def taken(self, size: int) -> bytes:
-        self.place += size
-        return self.source.bytes(self.place - size, size, self.what)
+    def read(self, size: int) -> bytes:
+        self.offset += size
+        return self.source.bytes(self.offset - size, size, self.what)
 
     def skip(self, size: int, what: str | None = None) -> None:
-        self.source.require(self.place, size, what or self.what)
-        self.place += size
+        self.source.require(self.offset, size, what or self.what)
+        self.offset += size
 
     def number(self, code: str) -> Any:
-        return struct.unpack(f"<{code}", self.taken(struct.calcsize(f"<{code}")))[0]
+        return struct.unpack(f"<{code}", self.read(struct.calcsize(f"<{code}")))[0]
 
-    def count(self, least_bytes: int) -> int:
-        """Of things that each take so much of the file."""
+    def count(self, min_bytes: int) -> int:
+        """Read a count, and check that the file has room for that many items of at least `min_bytes` each."""
         count = self.number("Q")
-        self.source.require(self.place, count * least_bytes, self.what)
+        self.source.require(self.offset, count * min_bytes, self.what)
         return count
 
 
-def filled_from(file: Any, size: int, what: str) -> Array:
+def read_exactly(file: Any, size: int, what: str) -> Array:
     data, done = buffer_pool.reclaiming(np.empty, size, uint8), 0
     while done < size:
         count = file.readinto(data[done : done + (1 << 24)])
@@ -226,10 +226,8 @@ def filled_from(file: Any, size: int, what: str) -> Array:
 
 
 def tensor_over(array: Array) -> Tensor:
-    """Nobody else can write to `array`."""
+    """Wrap an array that nothing else writes to, copying it only if it is misaligned or byte-swapped."""
     native = dtypes.as_dtype(array.dtype, "load")
-    return wrap(
-        array
-        if array.dtype == native and array.flags.aligned
-        else buffer_pool.reclaiming(array.astype, native)
-    )
+    if array.dtype != native or not array.flags.aligned:
+        array = buffer_pool.reclaiming(array.astype, native)
+    return wrap(array)

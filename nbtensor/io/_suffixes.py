@@ -1,4 +1,4 @@
-"""What the name of a file says of its format. Only writing goes by it."""
+"""The format that a file name's suffix implies. Only writing uses this, since reading detects the format."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def format_of(path: str | os.PathLike[str]) -> str | None:
 
 
 def mismatch(path: str | os.PathLike[str], written: str) -> str | None:
-    """The warning to give if `path` is named for another format than `written`."""
+    """Return a warning message if the suffix of `path` implies a format other than `written`."""
     named = format_of(path)
     if named is None or named == written:
         return None

@@ -1,4 +1,4 @@
-"""`save` and `load`: between trees of tensors and trees of entries."""
+"""The public functions that save and load trees of tensors."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from nbtensor._base.dtypes import float32
 from nbtensor._core.state import as_tensor
 from nbtensor._tensor import Tensor
 from nbtensor.io import _atomic, _formats, _gguf_metadata, _gguf_writer, _llama, _native, _suffixes
-from nbtensor.io._source import Deferred, Entry, mapped
+from nbtensor.io._source import Deferred, Entry, map_leaves
 from nbtensor.quant import QuantizedTensor
 
 
 def save(path: str | os.PathLike[str], tensors: Any) -> None:
-    """Write a tensor, or lists, tuples and dicts of tensors and plain values, as safetensors.
+    """Save a tensor, or nested lists, tuples and dicts of tensors and plain values, as safetensors.
 
-    The save is atomic: if it fails or is killed, a file that was there stays whole. Quantized tensors are
-    saved as they are, and NumPy arrays as tensors. `requires_grad` is kept, but not gradients or devices.
-    The suffix does not choose the format, and one such as ".npy" gives a `FormatWarning`.
+    The save is atomic: if it fails or is killed, any existing file is left intact. Quantized tensors stay
+    quantized, and NumPy arrays are saved as tensors. `requires_grad` is saved, but gradients and devices are
+    not. The suffix does not select the format, and a misleading one such as ".npy" gives a `FormatWarning`.
 
     Examples
     --------
@@ -40,7 +40,7 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
     if message := _suffixes.mismatch(path, "safetensors"):
         warn(f"save: {message}", FormatWarning)
     try:
-        tree = mapped(tensors, _as_entry)
+        tree = map_leaves(tensors, _as_entry)
         with _atomic.replacing(path) as file:
             _native.write(file, tree, {})
     except RecursionError:
@@ -54,7 +54,7 @@ def save_gguf(
     *,
     pretrained: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Write a dict of tensors as GGUF, atomically. It needs the `gguf` extra.
+    """Save a dict of tensors as GGUF, atomically. This needs the `gguf` extra.
 
     Quantized tensors keep their codes and scales. They must be "q8_0", "q5_0", "q4_0" or "mxfp4", or
     "q6_0", which is written as Q8_0.
@@ -62,16 +62,17 @@ def save_gguf(
     Parameters
     ----------
     metadata
-        Strings, numbers and lists of them, as `load_metadata` gives. NumPy's values keep their types.
+        Strings, numbers and lists of them, as `load_metadata` returns. NumPy values keep their dtypes.
         "general.file_type" is set from the tensors.
     pretrained
-        The directory of a Hugging Face Llama, whose state dict `tensors` is. The file then gets the names,
-        order of rows, settings and vocabulary that llama.cpp needs to run it. `metadata` overrides those.
+        The directory of the Hugging Face Llama whose state dict is `tensors`. The file then gets the tensor
+        names, row order, hyperparameters and vocabulary that llama.cpp needs to run it. Keys in `metadata`
+        take precedence.
 
     Raises
     ------
     ValueError
-        If GGUF cannot hold a tensor, or llama.cpp would not run the model correctly. No file has changed.
+        If GGUF cannot hold a tensor, or llama.cpp would not run the model correctly. No file is changed.
 
     Examples
     --------
@@ -109,7 +110,7 @@ def _as_entry(name: str, value: Any) -> Any:
         return Entry(value.shape, float32, lambda: value, value._format)
     if isinstance(value, Tensor | np.ndarray):
         tensor = as_tensor(value, f"save of {name!r}")
-        view = tensor.detach()  # whose shape and dtype stay, even if another thread sets a parameter's data
+        view = tensor.detach()  # fixes the shape and dtype, even if another thread sets a parameter's data
         return Entry(view.shape, view.dtype, lambda: view, None, tensor.requires_grad)
     return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufcUV" else value
 
@@ -117,24 +118,24 @@ def _as_entry(name: str, value: Any) -> Any:
 def load(
     path: str | os.PathLike[str], *, device: str | None = None, mmap: bool = False, verify: bool = True
 ) -> Any:
-    """Return what `save` wrote, or the tensors of a safetensors, .npy, .npz, GGUF or MXNet file.
+    """Load a file that `save` wrote, or the tensors of a safetensors, .npy, .npz, GGUF or MXNet file.
 
-    The kind of file is told by its content. `path` may also be the index of sharded safetensors, a
-    directory with one checkpoint, or a shard of a split GGUF model. Nothing is ever unpickled.
+    The format is detected from the content. `path` may also be the index of a sharded safetensors checkpoint,
+    a directory with one checkpoint, or a shard of a split GGUF model. Nothing is ever unpickled.
 
     Parameters
     ----------
     device
-        Where the tensors go, by default "cpu".
+        The device to load the tensors onto. The default is "cpu".
     mmap
-        Give read-only tensors over the file itself, which is read as they are used.
+        Memory-map the file and return read-only tensors, whose data is read as it is used.
     verify
-        Check the checksums of a file that `save` wrote. Those of mapped tensors are not checked.
+        Verify the checksums of a file that `save` wrote. Memory-mapped tensors are not verified.
 
     Raises
     ------
     ValueError
-        If the file is truncated, damaged or of another kind. The message gives the cause.
+        If the file is truncated, damaged or in an unsupported format. The message gives the cause.
 
     Examples
     --------
@@ -153,15 +154,15 @@ def load(
         return value.requires_grad_() if leaf.requires_grad and isinstance(value, Tensor) else value
 
     with _formats.opened(path, mmap, verify) as contents:
-        return mapped(contents.tree, read)
+        return map_leaves(contents.tree, read)
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return the metadata of a file that `load` opens. No tensor is read.
+    """Return the metadata of a file that `load` can open, without reading any tensor.
 
-    In GGUF, a number is a NumPy scalar of its exact type, and an array is a NumPy vector, a list of strings
-    or a tuple of arrays. So it is in safetensors that were converted from GGUF. Other safetensors have
-    only strings, and other formats have nothing.
+    For GGUF, and for safetensors converted from GGUF, a number is a NumPy scalar of its exact type, and an
+    array is a NumPy vector, a list of strings or a tuple of arrays. Other safetensors files have only
+    strings, and other formats have no metadata.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer as GGUF's metadata."""
+"""Converting a Hugging Face tokenizer to GGUF metadata."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ LLAMA_3_WORDS = (
 )
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 SPLIT = {"type": "Split", "pattern": {"Regex": LLAMA_3_WORDS}, "behavior": "Isolated", "invert": False}
-# A file only names its pre-tokenizer, which llama.cpp has built in. Each has its steps, and says whether a
-# word that is in the vocabulary skips the merges.
+# A GGUF file only names one of llama.cpp's built-in pre-tokenizers. For each name, these are its steps and
+# its `ignore_merges`: whether a word that is in the vocabulary skips the BPE merges.
 PRE_TOKENIZERS = {
     "gpt-2": ([BYTES], False),
     "smollm": ([{"type": "Digits", "individual_digits": True}, BYTES], False),
@@ -22,10 +22,11 @@ PRE_TOKENIZERS = {
 }
 
 
-def add(writer: Any, tokenizer: dict[str, Any], folder: Path, size: int, ends: Any) -> None:
-    """`size` is the number of rows in the embedding, which may have some to spare.
+def add(writer: Any, tokenizer: dict[str, Any], folder: Path, size: int, eos_ids: Any) -> None:
+    """Add the tokenizer's metadata to `writer`.
 
-    `ends` is the configuration's `eos_token_id`, which the `gguf` package passes over if it is a list.
+    `size` is the number of rows in the embedding, which may exceed the number of tokens. `eos_ids` is the
+    config's `eos_token_id`, which the `gguf` package ignores if it is a list.
     """
     gguf = _gguf.package()
     writer.add_tokenizer_model(gguf.BpeVocab.tokenizer_model)
@@ -36,9 +37,9 @@ def add(writer: Any, tokenizer: dict[str, Any], folder: Path, size: int, ends: A
     special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=size)
     if not special.merges:
         raise ValueError("its tokenizer has no merges")
-    special.add_special_token.setdefault("bos", False)  # or llama.cpp goes by the pre-tokenizer
-    if isinstance(ends, list) and ends:
-        special.special_token_ids.setdefault("eos", ends[0])
+    special.add_special_token.setdefault("bos", False)  # otherwise llama.cpp uses the pre-tokenizer's default
+    if isinstance(eos_ids, list) and eos_ids:
+        special.special_token_ids.setdefault("eos", eos_ids[0])
     special.add_to_gguf(writer, quiet=True)
 
 
@@ -63,11 +64,12 @@ def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
 
 
 def _tokens(tokenizer: dict[str, Any], size: int) -> list[tuple[str, str]]:
-    """Each id's text and kind. `gguf.BpeVocab` would lose the special tokens that are in the main list."""
+    """Return each id's text and type. `gguf.BpeVocab` would lose special tokens in the main vocabulary."""
     found = {number: (text, "NORMAL") for text, number in tokenizer["model"]["vocab"].items()}
     for token in tokenizer.get("added_tokens") or []:
-        for option in (option for option in ("lstrip", "rstrip", "single_word") if token.get(option)):
-            raise ValueError(f"its token {token['content']!r} has {option}, which GGUF cannot say")
+        for option in ("lstrip", "rstrip", "single_word"):
+            if token.get(option):
+                raise ValueError(f"its token {token['content']!r} has {option}, which GGUF cannot express")
         found[token["id"]] = token["content"], "CONTROL" if token.get("special") else "USER_DEFINED"
     if (last := max(found, default=0)) >= size:
         raise ValueError(f"its tokenizer has the id {last:,}, but the embedding has {size:,} rows")

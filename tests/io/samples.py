@@ -53,7 +53,7 @@ def everything():
 
 
 def described(value):
-    """Something that `==` compares in full."""
+    """Return a description of `value` that `==` compares in full."""
     if isinstance(value, dict):
         return [(key, described(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):

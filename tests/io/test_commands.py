@@ -52,7 +52,7 @@ def test_matrices_are_quantized_and_the_rest_is_kept(checkpoint, capsys):
         assert file.metadata()["licence"] == "MIT"
 
 
-def test_a_quantized_file_can_be_listed_and_taken_again(checkpoint, capsys):
+def test_a_quantized_file_can_be_inspected_and_quantized_again(checkpoint, capsys):
     main(["quantize", "in", "out", "--scheme", "q4_0"])
     main(["quantize", "out", "again"])
     main(["inspect", "again"])
@@ -64,7 +64,7 @@ def test_a_quantized_file_can_be_listed_and_taken_again(checkpoint, capsys):
     )
 
 
-def test_names_cannot_steer_the_terminal(tmp_path, capsys):
+def test_control_characters_in_names_are_escaped(tmp_path, capsys):
     nbt.save(tmp_path / "f", {"\x1b[2J\n[red]é\u202e": normal(2, 64), "note": "\x1b]0;"})
     main(["inspect", str(tmp_path / "f")])
     main(["quantize", str(tmp_path / "f"), str(tmp_path / "g")])
@@ -94,7 +94,7 @@ def test_memory_is_set_by_the_largest_tensor(checkpoint):
         tracemalloc.stop()
 
 
-def test_the_input_is_known_under_a_tilde(checkpoint, capsys, monkeypatch, tmp_path):
+def test_the_input_is_recognized_through_a_tilde(checkpoint, capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     assert "is the input" in failure(capsys, "quantize", "in", "~/in")
 

@@ -83,7 +83,7 @@ def test_a_directory_becomes_a_model():
     assert repr({key: load_metadata("out.gguf")[key] for key in expected}) == repr(expected)
 
 
-def test_quantizing_a_directory_keeps_by_its_own_names():
+def test_keep_patterns_match_hugging_face_names():
     write_model()
     main(["quantize", "model", "out.gguf", "--scheme", "q4_0", "--keep", "*embed_tokens*"])
     weights = {name: quantize(x, "q4_0") if "proj" in name else x for name, x in WEIGHTS.items()}
@@ -110,7 +110,7 @@ def test_llama_3_gets_a_divisor_for_each_frequency():
     }
     write_model({"rope_parameters": rope | {"original_max_position_embeddings": 50 * np.pi}})
     main(["convert", "model", "out.gguf"])
-    # The waves turn 25, 2.5, 0.25 and 0.025 times in the old context, and 2.5 is halfway from 1 to 4.
+    # The frequencies rotate 25, 2.5, 0.25 and 0.025 times in the old context, and 2.5 is halfway from 1 to 4.
     np.testing.assert_allclose(nbt.load("out.gguf")["rope_freqs.weight"], [1, 2 / (1 + 1 / 8), 8, 8], 1e-6)
 
 

@@ -1,4 +1,4 @@
-"""Our own files."""
+"""Saving and loading the native format."""
 
 import os
 import sys
