@@ -52,16 +52,19 @@ def _replace(new: Path, target: Path) -> None:
     """Rename `new` to `target`.
 
     Windows cannot replace a memory-mapped file, but it can move one aside and delete it once it is closed.
+    A kill between those two renames leaves the old file beside `target`, under a hidden ".old" name.
     """
     try:
         os.replace(new, target)
     except PermissionError:
         if sys.platform == "win32" and target.is_file():
-            old = target.rename(new.with_suffix(".old"))
+            old = new.with_suffix(".old")
             try:
+                target.rename(old)
                 new.rename(target)
             except BaseException:
-                old.rename(target)
+                if not target.exists():
+                    old.rename(target)
                 raise
             with contextlib.suppress(OSError):
                 os.close(os.open(old, os.O_RDONLY | os.O_TEMPORARY))

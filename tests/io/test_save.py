@@ -4,6 +4,8 @@ import os
 import sys
 import tracemalloc
 import zlib
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import nbtensor as nbt
 from nbtensor import quant
 from nbtensor._base.diagnostics import FormatWarning
 from nbtensor.compat.mxnet import nd
+from nbtensor.io import _atomic
 from tests.checks import ROOT, assert_same, start_python
 from tests.io.samples import RAMP, described, everything
 
@@ -94,6 +97,32 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(tmp_path, action):
         assert "File too large" in errors and os.listdir(tmp_path) == ["f"]
     else:
         assert child.returncode < 0
+
+
+@pytest.mark.parametrize(("renames", "expected"), [(1, "old"), (2, "new")])
+def test_an_interrupt_while_windows_moves_a_mapped_file_aside_leaves_a_file(
+    tmp_path, monkeypatch, renames, expected
+):
+    rename, done = Path.rename, []
+
+    def denied(*_):
+        raise PermissionError
+
+    def interrupted(source, target):
+        if target.exists():  # as on Windows
+            raise FileExistsError
+        done.append(rename(source, target))
+        if len(done) == renames:
+            raise KeyboardInterrupt
+        return done[-1]
+
+    nbt.save(tmp_path / "f", "old")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_atomic, "sys", SimpleNamespace(platform="win32"))
+        patch.setattr(os, "replace", denied)
+        patch.setattr(Path, "rename", interrupted)
+        nbt.save(tmp_path / "f", "new")
+    assert nbt.load(tmp_path / "f") == expected
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs Unix permissions, and the right to make links")
