@@ -67,9 +67,8 @@ def quantize(
         options = _with_scales(nonempty, options, clip == "mse")
     futures = dask_client.compute([task(_quantized, shard, options) for shard in shards])
     wait(futures)
-    dask_client.gather(
-        [future for future in futures if future.status == "error"]
-    )  # raises any worker's exception
+    failed = [future for future in futures if future.status == "error"]
+    dask_client.gather(failed)  # raises any worker's exception
     return futures
 
 

@@ -67,7 +67,7 @@ def test_float8_codes_are_those_of_ml_dtypes_for_every_half(name):
     for q in (
         quant.quantize(x, name, scale=1.0),
         quant.quantize(x, name),
-    ):  # whose peak makes the scale 1 too
+    ):  # the maximum of x makes the measured scale 1 too
         assert_same(q.codes, expected.view(np.uint8))
         assert_same(q.dequantize(), expected.astype(np.float32))
 

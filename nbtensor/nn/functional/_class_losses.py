@@ -148,9 +148,8 @@ def cross_entropy(
         and _fits_fast_path(input, target, ignore_index)
     ):
         pair: Any = input, target
-        return apply_several(_SUMMED_LOSS, *pair, divisor=len(pair[0]._array) if reduction == "mean" else 1)[
-            0
-        ]
+        divisor = len(pair[0]._array) if reduction == "mean" else 1
+        return apply_several(_SUMMED_LOSS, *pair, divisor=divisor)[0]
     samples = _Samples(op, input, target, weight, reduction)
     x, weights = samples.x, samples.class_weights
     if dtypes.is_float(samples.target.dtype) and samples.target.shape == x.shape:
@@ -159,10 +158,8 @@ def cross_entropy(
     labels, sample_weights = samples.labels_and_weights(ignore_index)
     if x.size:
         losses = apply_several(_NEGATIVE_LOG_LIKELIHOOD, x, gather_along(x.detach(), labels, 1), labels)[0]
-        if (
-            sample_weights is None and not smoothing and reduction != "none"
-        ):  # the size-1 class axis is reduced away
-            return samples.reduced(losses)
+        if sample_weights is None and not smoothing and reduction != "none":
+            return samples.reduced(losses)  # which also removes the class axis of size 1
         losses = losses[:, 0]
     else:
         losses = x.sum(1)
