@@ -9,11 +9,11 @@ from math import nan as nan
 from math import pi as pi
 
 from nbtensor._base import dtypes as _dtypes
+from nbtensor._base.critical_sections import imported as _imported
 from nbtensor._base.diagnostics import FormatWarning as FormatWarning
 from nbtensor._base.diagnostics import GradientWarning as GradientWarning
 from nbtensor._base.diagnostics import NbtensorWarning as NbtensorWarning
 from nbtensor._base.diagnostics import PerformanceWarning as PerformanceWarning
-from nbtensor._base.disturbances import imported as _imported
 from nbtensor._base.dtypes import complex64 as complex64
 from nbtensor._base.dtypes import complex128 as complex128
 from nbtensor._base.dtypes import float16 as float16

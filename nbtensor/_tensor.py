@@ -372,7 +372,7 @@ class Tensor(TensorState):
     __hash__ = object.__hash__
     __repr__: ClassVar[Callable[[Tensor], str]] = display.as_text
     _repr_html_ = display.as_html
-    _catch_up = history.catch_up
+    _catch_up = history.refresh_node
     _compute = write.compute_into
     _stack = staticmethod(join.stack)
     _store = write.store

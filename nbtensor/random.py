@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import DType
 from nbtensor._core import targets
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorLike, as_tensor, device_of, is_tracked, wrap
 from nbtensor._core.tracing import leave_trace, tracing_with
@@ -278,7 +278,7 @@ class Generator:
         if not shapes.broadcasts_to(parameter_shape, shape):
             raise ValueError(f"{op}: parameters of shape {parameter_shape} do not fit size {shape}")
         problem = "high is below low" if op == "uniform" else "the scale is negative"
-        check(scale < 0, refusal(ValueError, f"{op}: {problem}"))
+        check(scale < 0, raiser(ValueError, f"{op}: {problem}"))
         values = shift + scale * self._standard(standard, shape, shift.dtype, place)
         return values.astype(wanted, copy=False)
 

@@ -255,7 +255,7 @@ def test_grad_needs_variables_that_the_heads_came_from():
     for variables, message in [
         (unused, "not computed"),
         (middle, "attach_grad"),
-        (frozen, "want"),
+        (frozen, "require"),
         ([], "one"),
     ]:
         with pytest.raises(mx.MXNetError, match=message):

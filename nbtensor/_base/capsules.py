@@ -1,7 +1,7 @@
 """The fields of a DLPack capsule.
 
 NumPy makes and takes the capsules. It knows neither bfloat16 nor GPUs, so we patch those fields before and
-after it runs. No variable ever holds NumPy's array over a GPU's memory: see `outline_of`.
+after it runs. No variable ever holds NumPy's array over a GPU's memory: see `unsafe_numpy_view`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.device_array import DeviceArray, outline_of
+from nbtensor._base.device_array import DeviceArray, unsafe_numpy_view
 from nbtensor._base.dtypes import Array
 
 HOST, CUDA, CUDA_MANAGED = 1, 2, 13  # DLPack's codes for devices
@@ -48,7 +48,7 @@ def exported(array: Array | DeviceArray, **options: Any) -> Any:
     if is_bfloat16:
         array = array.view(np.dtype(np.uint16))
     if isinstance(array, DeviceArray):
-        capsule = outline_of(array).__dlpack__(**options)
+        capsule = unsafe_numpy_view(array).__dlpack__(**options)
         _fields(capsule).device_type, _fields(capsule).device_number = CUDA, array.gpu.number
     else:
         capsule = array.__dlpack__(**options)
@@ -111,7 +111,7 @@ def _fields(capsule: Any) -> _Fields:
     return _Fields.from_address(_pointer_in(capsule, name) + _OFFSETS[name])
 
 
-class Loose:
+class CapsuleProducer:
     """A producer that hands over one existing capsule, which can be consumed only once."""
 
     def __init__(self, capsule: Any) -> None:

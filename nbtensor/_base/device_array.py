@@ -169,11 +169,11 @@ class DeviceArray:
             return self.broadcast(arguments[1])
         if function in (np.shares_memory, np.may_share_memory):
             # This skips NumPy's dispatcher, a Python function whose arguments a traceback could print.
-            return function._implementation(*map(outline_of, arguments), **options)
+            return function._implementation(*map(unsafe_numpy_view, arguments), **options)
         return self.__array__()
 
 
-def outline_of(x: DeviceArray) -> Array:
+def unsafe_numpy_view(x: DeviceArray) -> Array:
     """A NumPy array at the same address. Reading or printing it crashes the process, if the GPU is real.
 
     Tracebacks print variables and arguments. So unless the GPU is simulated, pass the result straight to a

@@ -13,12 +13,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 # A dtype, or one of the types in WEAK for a Python number, which takes its precision from the other operands.
-Kind: TypeAlias = DType | type
+OperandType: TypeAlias = DType | type
 
 bool_: DType = np.dtype(np.bool_)
 int8: DType = np.dtype(np.int8)
@@ -102,7 +102,7 @@ def summed(dtype: DType) -> DType:
     return dtype if dtype.kind in "fVc" else uint64 if dtype.kind == "u" else int64
 
 
-def resolved(rule: Callable[..., Sequence[DType]], kinds: Sequence[Kind]) -> Sequence[DType]:
+def resolved(rule: Callable[..., Sequence[DType]], kinds: Sequence[OperandType]) -> Sequence[DType]:
     """Apply a promotion `rule` of NumPy's to `kinds`, which may include bfloat16."""
     bfloats = [kind for kind in kinds if isinstance(kind, np.dtype) and kind.kind == "V"]
     if not bfloats:
@@ -112,7 +112,7 @@ def resolved(rule: Callable[..., Sequence[DType]], kinds: Sequence[Kind]) -> Seq
     return [bfloats[0] if dtype == float16 else dtype for dtype in chosen]
 
 
-def promoted(*kinds: Kind) -> DType:
+def promoted(*kinds: OperandType) -> DType:
     """The dtype that all of `kinds` promote to."""
     return resolved(
         lambda *kinds: [np.result_type(*(k() if isinstance(k, type) else k for k in kinds))], kinds

@@ -8,7 +8,7 @@ from typing import TypeVar
 Item = TypeVar("Item", bound=Hashable)
 
 
-def ordered(roots: Iterable[Item], sources: Callable[[Item], Iterable[Item]]) -> list[Item]:
+def topological_order(roots: Iterable[Item], sources: Callable[[Item], Iterable[Item]]) -> list[Item]:
     """`roots` and their ancestors, each after its sources."""
     found: dict[Item, None] = {}
     for root in roots:

@@ -14,13 +14,13 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 
 VALID = "integers, slices, ..., None, and integer or boolean arrays"
-FAULTS = (IndexError, OverflowError, TypeError, ValueError)  # raised for a bad key or value
+INDEX_ERRORS = (IndexError, OverflowError, TypeError, ValueError)  # raised for a bad key or value
 BASIC = frozenset({int, slice, type(None), type(...), np.int64, np.int32})  # the items that give a view
 _BOUNDS = frozenset({int, type(None), np.int64, np.int32})
 _ARRAYS: Any = (np.ndarray, DeviceArray)
 
 
-class Pick(NamedTuple):
+class AdvancedIndex(NamedTuple):
     """An advanced index: an integer array, or a mask of any number of axes."""
 
     array: Array
@@ -28,13 +28,13 @@ class Pick(NamedTuple):
     axis: int  # the first axis of the indexed array that it applies to
 
 
-class Selection(NamedTuple):
+class ParsedIndex(NamedTuple):
     """`x[key]` is `x[view].transpose(order)`, with `picks` applied to its axes from `axis` on."""
 
     view: tuple[Any, ...]
     order: Shape = ()
     axis: int = 0
-    picks: tuple[Pick, ...] = ()
+    picks: tuple[AdvancedIndex, ...] = ()
 
 
 def is_constant(items: Sequence[Any]) -> bool:
@@ -61,7 +61,7 @@ def as_index(item: Any, op: str) -> Array:
     return array
 
 
-def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
+def parse(key: Sequence[Any], shape: Shape, op: str) -> ParsedIndex:
     """Split and check `key`. The values in its arrays are not checked against their bounds."""
     items = [_classified(item, op) for item in key]
     ellipses = sum(item is ... for item in items)
@@ -72,7 +72,7 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
         raise IndexError(f"{op}: too many indices: {used} for shape {shape}")
 
     view: list[Any] = []
-    picks: list[Pick] = []
+    picks: list[AdvancedIndex] = []
     picked: list[int] = []  # the axes of the view that they address
     places: list[int] = []  # where they, and plain integers, stand in the key
     axis = ndim = 0  # reached so far, in the array and in the view
@@ -92,7 +92,7 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
                     f"{op}: a mask of shape {item.shape} does not match {shape} from axis {axis}"
                 )
             view += [slice(None)] * span or [None]  # a 0-d mask picks from a new axis
-            picks.append(Pick(item if span else item.reshape(1), place, axis))
+            picks.append(AdvancedIndex(item if span else item.reshape(1), place, axis))
             picked += range(ndim, ndim + max(span, 1))
             places.append(place)
             ndim += max(span, 1)
@@ -104,11 +104,11 @@ def parse(key: Sequence[Any], shape: Shape, op: str) -> Selection:
         view.append(...)  # which makes even a single element a view
         ndim += len(shape) - used
     if not picks:
-        return Selection(tuple(view))
+        return ParsedIndex(tuple(view))
     if places[-1] - places[0] == len(places) - 1:  # adjacent indices leave their result in place
-        return Selection(tuple(view), tuple(range(ndim)), picked[0], tuple(picks))
+        return ParsedIndex(tuple(view), tuple(range(ndim)), picked[0], tuple(picks))
     rest = [k for k in range(ndim) if k not in picked]
-    return Selection(tuple(view), (*picked, *rest), 0, tuple(picks))
+    return ParsedIndex(tuple(view), (*picked, *rest), 0, tuple(picks))
 
 
 def gathered_shape(shape: Shape, axis: int, index_shapes: Sequence[Shape], op: str = "index") -> Shape:

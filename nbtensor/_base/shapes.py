@@ -76,7 +76,7 @@ def as_axes(axes: Axes, ndim: int, op: str) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def collapsed(shape: Shape, axes: tuple[int, ...], keepdims: bool = True) -> Shape:
+def after_reduction(shape: Shape, axes: tuple[int, ...], keepdims: bool = True) -> Shape:
     """The shape left by a reduction over `axes`."""
     if keepdims:
         return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
@@ -149,6 +149,6 @@ def restrided(array: np.ndarray[Any, Any], shape: Shape, strides: Sequence[int])
     return np.lib.stride_tricks.as_strided(array, shape, tuple(strides))
 
 
-def scattered(count: int, size: int) -> np.ndarray[Any, Any]:
+def sample_positions(count: int, size: int) -> np.ndarray[Any, Any]:
     """`count` positions below `size`. Steps of the golden ratio do not alias with periodic data."""
     return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(np.int64)

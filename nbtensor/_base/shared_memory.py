@@ -20,7 +20,7 @@ from nbtensor._base.memory_map import MemoryMap
 from nbtensor._base.shapes import Shape
 
 
-class Block(MemoryMap):
+class SharedBlock(MemoryMap):
     """A writeable mapping that keeps a descriptor, to send to other processes."""
 
     def __init__(self, descriptor: int, size: int) -> None:
@@ -33,7 +33,7 @@ class Block(MemoryMap):
 
 
 # Keyed by device and inode, so that a process maps each once, and can see which of its arrays overlap.
-_blocks: weakref.WeakValueDictionary[tuple[int, int], Block] = weakref.WeakValueDictionary()
+_blocks: weakref.WeakValueDictionary[tuple[int, int], SharedBlock] = weakref.WeakValueDictionary()
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
@@ -47,14 +47,14 @@ def empty(shape: Shape, dtype: DType) -> Array:
     return np.ndarray(shape, dtype, np.asarray(_mapped(descriptor, size)))
 
 
-def _mapped(descriptor: int, size: int = 0) -> Block:
+def _mapped(descriptor: int, size: int = 0) -> SharedBlock:
     """Map the file, after resizing it if `size` is given, and close `descriptor`."""
     try:
         if size:
             os.ftruncate(descriptor, size)
         status = os.fstat(descriptor)
         if (block := _blocks.get(key := (status.st_dev, status.st_ino))) is None:
-            block = _blocks[key] = Block(descriptor, status.st_size)
+            block = _blocks[key] = SharedBlock(descriptor, status.st_size)
         return block
     finally:
         os.close(descriptor)
@@ -63,7 +63,7 @@ def _mapped(descriptor: int, size: int = 0) -> Block:
 class Sendable:
     """Unpickles as its array: over the same memory if `multiprocessing` sent it, and otherwise as a copy."""
 
-    def __init__(self, block: Block, array: Array) -> None:
+    def __init__(self, block: SharedBlock, array: Array) -> None:
         self.block, self.array = block, array
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -73,12 +73,12 @@ class Sendable:
         return self.array.copy("K")
 
 
-def _reduce_block(block: Block) -> tuple[Any, ...]:
+def _reduce_block(block: SharedBlock) -> tuple[Any, ...]:
     """Pickle remembers the block, so a message carries one descriptor for all its views."""
     return _rebuild_block, (reduction.DupFd(block.descriptor),)
 
 
-def _rebuild_block(handle: Any) -> Block:
+def _rebuild_block(handle: Any) -> SharedBlock:
     return _mapped(handle.detach())
 
 
@@ -89,7 +89,7 @@ def _reduce_view(sent: Sendable) -> tuple[Any, ...]:
 
 
 def _rebuild_view(
-    block: Block, shape: Shape, dtype: DType, offset: int, strides: Shape, writeable: bool
+    block: SharedBlock, shape: Shape, dtype: DType, offset: int, strides: Shape, writeable: bool
 ) -> Array:
     array: Array = np.ndarray(shape, dtype, np.asarray(block), offset, strides)
     if not writeable:
@@ -97,5 +97,5 @@ def _rebuild_view(
     return array
 
 
-reduction.ForkingPickler.register(Block, _reduce_block)
+reduction.ForkingPickler.register(SharedBlock, _reduce_block)
 reduction.ForkingPickler.register(Sendable, _reduce_view)

@@ -39,7 +39,7 @@ def paths_of(tree: Any) -> list[str]:
     return [] if tree is None else [""]
 
 
-def spread_over(template: Any, prefix: Any, what: str) -> list[Any]:
+def broadcast_prefix(template: Any, prefix: Any, what: str) -> list[Any]:
     """Broadcast `prefix`, which is a prefix of the tree `template`, to one value for each leaf."""
     if not isinstance(prefix, list | tuple | dict):
         return [prefix] * len(leaves_of(template))
@@ -56,11 +56,11 @@ def spread_over(template: Any, prefix: Any, what: str) -> list[Any]:
     both_are_empty = isinstance(template, list | tuple | dict) and not template and not prefix
     if not pairs and not both_are_empty:
         raise ValueError(f"{what} has {prefix!r:.60} for something that is not nested like that")
-    return [leaf for value, part in pairs for leaf in spread_over(value, part, what)]
+    return [leaf for value, part in pairs for leaf in broadcast_prefix(value, part, what)]
 
 
 def matching(template: Any, tree: Any, what: str) -> Iterator[Any]:
-    """The values of `tree` at the leaves of `template`. A None in `tree` gives None for every leaf below it."""
+    """The values of `tree` at the leaves of `template`. A None in `tree` stands for each leaf below it."""
     if tree is None:
         yield from (None for _ in leaves_of(template))
     elif isinstance(template, dict):

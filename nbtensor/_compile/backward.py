@@ -23,7 +23,7 @@ import numpy as np
 
 from nbtensor._base.windows import Window
 from nbtensor._compile.tape import Tape, nodes_between
-from nbtensor._core.apply import split
+from nbtensor._core.apply import attach_results
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
@@ -79,7 +79,7 @@ class CompiledBackward:
             node.saved = {"inputs": [Saved(x._array, storage_of(x), None, node.number) for x in residuals]}
         else:
             node.options["inputs"], node.rules = [], _UNSAVED * len(parents)
-        split(node, results)
+        attach_results(node, results)
 
     def gradients(
         self,

@@ -23,7 +23,7 @@ class Epilogue(NamedTuple):
 
 def epilogue_of(kernel: FusionGroup, product: Symbol) -> Epilogue | None:
     """Return `kernel` as an epilogue, or None unless it is just a chain of such ops on a large `product`."""
-    if product.size * product.inputs[0].shape[-1] < tuning.shared_products[0]:
+    if product.size * product.inputs[0].shape[-1] < tuning.parallel_products[0]:
         return None
     ops = sorted(kernel.body, key=lambda x: x.number)
     bias = None
@@ -34,7 +34,7 @@ def epilogue_of(kernel: FusionGroup, product: Symbol) -> Epilogue | None:
         others = [y for y in x.inputs if not _is_reshaped(y, last)]
         if last is product and len(x.inputs) == 2 and len(others) == 1 and _adds_row(x, others[0], product):
             bias = others[0]
-        elif others or x.detail.ufunc or (x.detail.shortcut and x.detail.shortcut.vital):
+        elif others or x.detail.ufunc or (x.detail.shortcut and x.detail.shortcut.required):
             return None
         else:
             steps.append(x.detail._replace(registers=(len(steps),) * len(x.inputs)))

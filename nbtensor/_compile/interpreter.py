@@ -43,9 +43,9 @@ def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> 
     given = {x.symbol: x.vector if x.snapshot is None else x.snapshot for x in buffers}
     found = _Interpreter(needed, results, given).run()
     for source, vector in zip(written, found[len(symbols) :], strict=True):
-        storage_of(source.owner).announce(source.array, True, None)  # type: ignore[arg-type]
+        storage_of(source.owner).before_write(source.array, True, None)  # type: ignore[arg-type]
         values = viewed(vector, source.window, source.array.dtype)
-        targets.kernels_of(source.symbol.device).elementwise.assign(source.array, values)
+        targets.kernel_package(source.symbol.device).elementwise.assign(source.array, values)
     return found[: len(symbols)]
 
 
@@ -114,7 +114,7 @@ class _Interpreter:
         That is the memory of `x` itself if nothing else needs it, or only small views, which are copied out.
         """
         array, views = self._array(x), self._views.get(x, ())
-        copy = targets.kernels_of(x.device).elementwise.copy
+        copy = targets.kernel_package(x.device).elementwise.copy
         if x.kind in UNOWNED or self._uses[x] > 1 or sum(view.size for view in views) > x.size:
             array = copy(array)
         else:
@@ -126,7 +126,7 @@ class _Interpreter:
 
 def _value(x: Symbol, arrays: list[Any]) -> Any:
     """Compute `x` from the `arrays` of its inputs. For a call, return a list of its results."""
-    kind, kernels = x.kind, targets.kernels_of(x.device)
+    kind, kernels = x.kind, targets.kernel_package(x.device)
     if kind is Kind.MAP:
         program = scalar.Program(tuple([source.dtype for source in x.inputs]), (x.detail,))
         return _dense(kernels.elementwise.evaluate(program, arrays), x)
@@ -159,14 +159,14 @@ def _value(x: Symbol, arrays: list[Any]) -> Any:
 def _dense(array: Array, x: Symbol) -> Array:
     if array.flags.c_contiguous and array.flags.writeable:
         return array
-    return targets.kernels_of(x.device).elementwise.copy(array)
+    return targets.kernel_package(x.device).elementwise.copy(array)
 
 
 def _compiled(x: Symbol, arrays: Sequence[Array]) -> Any:
     """Run a loop as a compiled program of its own, since loops have no eager kernel."""
     graph, sources = Builder(), []
     for source, array in zip(x.inputs, arrays, strict=True):
-        array = targets.kernels_of(source.device).elementwise.contiguous(array)
+        array = targets.kernel_package(source.device).elementwise.contiguous(array)
         symbol = graph.new(Kind.INPUT, source.shape, source.dtype, source.device)
         sources.append(InputSource(array, array, Window.whole(source.shape), symbol, (0, 0)))
     results = [own := graph.rebuilt(x, [source.symbol for source in sources])]

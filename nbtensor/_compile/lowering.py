@@ -13,7 +13,7 @@ from nbtensor._base.dtypes import DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
 from nbtensor._graph.builder import MAX_CONSTANT_FOLDED
-from nbtensor._graph.symbols import Kind, LoopBody, Symbol
+from nbtensor._graph.symbols import Kind, ScalarLoopBody, Symbol
 from nbtensor._kernels.scalar.nest import (
     Computed,
     Final,
@@ -144,7 +144,7 @@ class Lowering:
             return own[0]
         return self._values.setdefault((step, *own), Computed(step.dtype, _axes_of(own), step, own))
 
-    def _final(self, body: LoopBody, operands: Sequence[Value], number: int) -> Value:
+    def _final(self, body: ScalarLoopBody, operands: Sequence[Value], number: int) -> Value:
         """Return the final value of variable `number` in an elementwise while loop."""
         if (key := (body, *operands)) not in self._values:
             mark, count = next(self._marks), len(body.nexts)
@@ -152,7 +152,7 @@ class Lowering:
             registers = [*carried, *operands[count:]]
             for equation in body.equations:
                 own = [registers[k] for k in equation.registers]
-                if isinstance(inner := equation.detail, LoopBody):
+                if isinstance(inner := equation.detail, ScalarLoopBody):
                     registers += [self._final(inner, own, k) for k in range(len(inner.nexts))]
                 else:
                     registers.append(self._step(inner, own))

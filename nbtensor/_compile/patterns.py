@@ -142,7 +142,7 @@ class KernelPattern:
             # The target decides on non-temporal stores by the size of the memory.
             self._placeholder_of[x].nbytes = sys.maxsize if is_streamable else 0
         numbers, launches = dict(self._numbers), []
-        for launch in targets.kernels_of(self._placeholders[0].device).nest.launches(nest):
+        for launch in targets.kernel_package(self._placeholders[0].device).nest.launches(nest):
             patches = []
             for k, word in enumerate(launch.words):
                 if type(word) is Memory:

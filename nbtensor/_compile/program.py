@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor._base.critical_sections import no_fork
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.devices import CPU, is_cuda
-from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, DType, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, plan_offsets
@@ -360,7 +360,7 @@ def _large(shape: Shape, dtype: DType) -> Array:
 
 def _with_blas(run: Callable[..., int], frame: Array, *arrays: Array) -> int:
     with no_fork():
-        return blas_threads.borrow(lambda threads: run(frame, executor.control(threads), *arrays))
+        return blas_threads.with_one_thread(lambda threads: run(frame, executor.control(threads), *arrays))
 
 
 def _report(function: Callable[..., Any], *arrays: Array) -> None:
@@ -379,7 +379,7 @@ def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Arra
     found = function(*arrays)
     for number, target in results.items():
         source = _checked_result(found, number, "a step", target.shape, target.dtype)
-        targets.kernels_of(target.device).elementwise.assign(target, source)
+        targets.kernel_package(target.device).elementwise.assign(target, source)
 
 
 def _checked_result(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:

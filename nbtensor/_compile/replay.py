@@ -56,7 +56,7 @@ def compile_and_run(trace: TraceState, symbols: list[Symbol], with_effects: bool
         trace.graph if with_effects else Builder(), sources, symbols, updates if with_effects else []
     )
     for source in (source for source in sources if source.is_written and with_effects):
-        storage_of(source.owner).announce(source.array, True, None)  # type: ignore[arg-type]
+        storage_of(source.owner).before_write(source.array, True, None)  # type: ignore[arg-type]
     return list(program.run(*[_as_first_read(sources[k]) for k in program.inputs]))
 
 
@@ -345,7 +345,7 @@ class Replay:
         self.is_large = program.elements_per_op > MIN_ELEMENTS_TO_RETRACE
         arrays = [self._array(sources[k], is_cached) for k in program.inputs]
         written = [self._variable(source.owner) for source in sources if source.is_written]
-        body = [f"storage_of({x}).announce({x}._array, True, None)" for x in written]
+        body = [f"storage_of({x}).before_write({x}._array, True, None)" for x in written]
         results = "".join(f"r{k}, " for k in range(len(self._results)))
         body += [
             f"{results + '= ' if results else ''}{guards.constant(program.run)}({', '.join(arrays)})",

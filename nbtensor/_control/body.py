@@ -214,7 +214,7 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
     if (node := record(primitive, given, copies, {})) is not None:
         for k, result in enumerate(results):
             if result is not None:
-                result._node = node.share(result, k, len(results))
+                result._node = node.result_node(result, k, len(results))
 
 
 def tracked_places(tensors: Sequence[Tensor]) -> set[int]:
@@ -236,6 +236,6 @@ def _links(roots: Sequence[Node | None], floor: int) -> list[Node]:
     For such a node with several results, the nodes of its individual results are returned instead.
     """
     inner = nodes_between([root for root in roots if root and root.number >= floor], (), floor)
-    result_nodes = [node for node in inner if node.is_share and node.parents[0].number < floor]  # type: ignore[union-attr]
+    result_nodes = [node for node in inner if node.is_result and node.parents[0].number < floor]  # type: ignore[union-attr]
     ends = [*roots, *(parent for node in inner if node not in result_nodes for parent in node.parents)]
     return [*dict.fromkeys(node for node in ends if node and node.number < floor), *result_nodes]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.trees import leaves_of, paths_of, rebuilt, spread_over
+from nbtensor._base.trees import broadcast_prefix, leaves_of, paths_of, rebuilt
 from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_places
 from nbtensor._control.entry import require_function, tensors_of, traced
 from nbtensor._core.state import as_tensor, device_of
@@ -47,7 +47,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     @functools.wraps(f, updated=())
     def batched(*arguments: Any, **options: Any) -> Any:
         tree = arguments, options
-        axes = [*spread_over(arguments, in_axes, "vmap: in_axes"), *[0] * len(leaves_of(options))]
+        axes = [*broadcast_prefix(arguments, in_axes, "vmap: in_axes"), *[0] * len(leaves_of(options))]
         names = [
             f"argument {path[1:].replace(']', '', 1)}" for path in (*paths_of(arguments), *paths_of(options))
         ]
@@ -84,7 +84,7 @@ def _over_axes(f: Callable[..., Any], tree: Any, axes: Sequence[int | None], out
         if axis is not None
     }
     result, varies = _batched(of_example, stacks, size)
-    found, wanted = leaves_of(result), spread_over(result, out_axes, "vmap: out_axes")
+    found, wanted = leaves_of(result), broadcast_prefix(result, out_axes, "vmap: out_axes")
     for k, (path, axis) in enumerate(zip(paths_of(result), wanted, strict=True)):
         if axis is not None:
             place = shapes.as_axis(axis, found[k].ndim, f"vmap, for result{path}")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._core.grad_mode import is_recording
-from nbtensor._core.mode import ambient
+from nbtensor._core.mode import current_mode
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import is_tracked, storage_of, untraced, untraced_view, wrap
 from nbtensor._core.storage import SURVIVES, Saved
-from nbtensor._core.targets import kernels_of
+from nbtensor._core.targets import kernel_package
 from nbtensor._core.tracing import tracing_with
 from nbtensor._kernels import cpu
 
@@ -27,8 +27,8 @@ _shape_of = operator.attrgetter("_array.shape")
 
 def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
     """Run an op with one result. Every small op pays for this, so `is_tracked` and others are inlined."""
-    trace, active_observers, recording = ambient()
-    if trace is not None and trace.takes(inputs):
+    trace, active_observers, recording = current_mode()
+    if trace is not None and trace.try_lift(inputs):
         return trace.apply(primitive, inputs, options)
     device, arrays, may_track = inputs[0]._device, [], False
     for x in inputs:
@@ -37,7 +37,7 @@ def apply(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> Tensor:
             common_device(inputs, primitive.name)
         if x._node is not None or (x._base is not None and x._base._node is not None):
             may_track = recording
-    data = primitive.forward(cpu if device is CPU else kernels_of(device), *arrays, **options)
+    data = primitive.forward(cpu if device is CPU else kernel_package(device), *arrays, **options)
     out = untraced_view(inputs[0], data, recording) if primitive.view else untraced(data, device)
     if may_track and data.dtype.kind in "fVc":
         out._node = node_for(primitive, out, inputs, options)
@@ -51,8 +51,8 @@ def apply_several(primitive: Primitive, /, *inputs: Tensor, **options: Any) -> t
     if (trace := tracing_with(*inputs)) is not None:
         return trace.apply(primitive, inputs, options)
     device = common_device(inputs, primitive.name)
-    arrays = primitive.forward(kernels_of(device), *[x._array for x in inputs], **options)
-    return noted_several(primitive, tuple([wrap(array, device) for array in arrays]), inputs, options)
+    arrays = primitive.forward(kernel_package(device), *[x._array for x in inputs], **options)
+    return record_results(primitive, tuple([wrap(array, device) for array in arrays]), inputs, options)
 
 
 def check(wrong: Tensor, report: Callable[..., Any], *operands: Tensor) -> None:
@@ -66,7 +66,7 @@ def check(wrong: Tensor, report: Callable[..., Any], *operands: Tensor) -> None:
         report(*operands)
 
 
-def refusal(kind: type[Exception], message: str) -> Callable[..., NoReturn]:
+def raiser(kind: type[Exception], message: str) -> Callable[..., NoReturn]:
     """A `report` for `check` that raises `kind`. The values of the operands fill the braces in `message`."""
 
     def report(*operands: Tensor) -> NoReturn:
@@ -76,16 +76,18 @@ def refusal(kind: type[Exception], message: str) -> Callable[..., NoReturn]:
 
 
 def view_of(x: Tensor, data: Array) -> Tensor:
-    trace, _, recording = ambient()
+    trace, _, recording = current_mode()
     out = untraced_view(x, data, recording)
     if trace is not None:
         trace.adopt(out)
     return out
 
 
-def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
+def record_result(
+    primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]
+) -> Tensor:
     """Record the node of a result that the caller has computed itself, and tell the observers."""
-    _, active_observers, recording = ambient()
+    _, active_observers, recording = current_mode()
     for x in inputs if recording else ():
         if x._node is not None or (x._base is not None and x._base._node is not None):
             out._node = node_for(primitive, out, inputs, options) if out._array.dtype.kind in "fVc" else None
@@ -95,7 +97,7 @@ def noted(primitive: Primitive, out: Tensor, inputs: Sequence[Tensor], options: 
     return out
 
 
-def noted_several(
+def record_results(
     primitive: Primitive, results: tuple[Tensor, ...], inputs: Sequence[Tensor], options: dict[str, Any]
 ) -> tuple[Tensor, ...]:
     if not (is_recording() and any(map(is_tracked, inputs))):
@@ -105,15 +107,15 @@ def noted_several(
         if primitive.auxiliary:
             results[0]._node = node
         else:
-            split(node, results)
+            attach_results(node, results)
     return results
 
 
-def split(node: Node, results: Sequence[Tensor]) -> None:
+def attach_results(node: Node, results: Sequence[Tensor]) -> None:
     """Give each float among `results` a node of its own, whose one parent is `node`."""
     for k, result in enumerate(results):
         if result._array.dtype.kind in "fVc":
-            result._node = node.share(result, k, len(results))
+            result._node = node.result_node(result, k, len(results))
 
 
 def record(primitive: Primitive, out: Any, inputs: Sequence[Tensor], options: dict[str, Any]) -> Node | None:

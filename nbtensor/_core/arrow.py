@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 from nbtensor._base.dtypes import Array
 
 _TENSOR_TYPE = "arrow.fixed_shape_tensor"

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbtensor._base.scopes import Scope, decorating, setting
-from nbtensor._core.mode import RECORDING, ambient, having
+from nbtensor._core.mode import RECORDING, current_mode, mode_with
 
 _written: ContextVar[MutableMapping[int, Any] | None] = ContextVar("nbtensor_written", default=None)
 written_in_transform = _written.get  # None, unless a transform such as `grad` is running its function
@@ -19,11 +19,11 @@ def gathering_writes(written: MutableMapping[int, Any]) -> Scope:
 
 
 def is_recording() -> bool:
-    return ambient()[RECORDING]
+    return current_mode()[RECORDING]
 
 
 def recording(enabled: bool) -> Scope:
-    return having(RECORDING, enabled)
+    return mode_with(RECORDING, enabled)
 
 
 @decorating

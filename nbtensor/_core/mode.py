@@ -18,15 +18,15 @@ OBSERVERS: Final = 1
 RECORDING: Final = 2
 
 _mode: ContextVar[Mode] = ContextVar("nbtensor_mode", default=(None, (), True))
-ambient: Callable[[], Mode] = _mode.get
+current_mode: Callable[[], Mode] = _mode.get
 
-_modes = iter(ambient, None)  # each item is the mode at that moment
+_modes = iter(current_mode, None)  # each item is the mode at that moment
 
 # For each field: given two modes joined into one tuple, it returns the first with that field from the second.
 _TAKING = [operator.itemgetter(*[k + 3 * (k == field) for k in range(3)]) for field in range(3)]
 
 
-def having(field: int, value: Any) -> Scope:
+def mode_with(field: int, value: Any) -> Scope:
     """The scope in which one field has `value`.
 
     Leaving it restores that field alone, since a generator can leave its scopes out of order. It is built

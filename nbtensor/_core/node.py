@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from nbtensor._core.primitive import Primitive, Share
+from nbtensor._core.primitive import Primitive, ResultCotangent
 from nbtensor._core.state import alias
 from nbtensor._core.storage import Saved
 
@@ -63,7 +63,7 @@ class Node:
         self.hooks: dict[object, Callable[[Tensor], Any]] | None = None
         self.origin: str | None = None  # the user's line, if `detect_anomaly` saw it
 
-    def share(self, result: Tensor, position: int, total: int) -> Node:
+    def result_node(self, result: Tensor, position: int, total: int) -> Node:
         """A node for the result at `position`, among the `total` results of this node's op."""
         node = Node(result, _result_selector(self.name), [self], {"position": position, "total": total})
         node.rules = _result_selector(self.name).rules
@@ -74,7 +74,7 @@ class Node:
         return self.primitive is None
 
     @property
-    def is_share(self) -> bool:
+    def is_result(self) -> bool:
         return self.primitive is not None and self.primitive is _result_selector(self.primitive.name)
 
     @property
@@ -104,7 +104,12 @@ class Node:
                     )
 
     def pull_back(
-        self, positions: Sequence[int], g: Tensor, tracked: bool, cache: dict[Any, Any], spent: bool = False
+        self,
+        positions: Sequence[int],
+        g: Tensor,
+        tracked: bool,
+        cache: dict[Any, Any],
+        may_overwrite: bool = False,
     ) -> list[Any]:
         """Run the rules on the cotangent `g`, and return the cotangents of the inputs at `positions`.
 
@@ -116,7 +121,11 @@ class Node:
             rule, needs, _ = self.rules[position]
             arguments = []
             for name in needs:
-                arguments.append(spent if name == "spent" else self.argument(name, positions, tracked, cache))
+                arguments.append(
+                    may_overwrite
+                    if name == "may_overwrite"
+                    else self.argument(name, positions, tracked, cache)
+                )
             if "positions" in needs:
                 return rule(g, *arguments)
             results.append(rule(g, *arguments))
@@ -139,7 +148,7 @@ class Node:
         position = primitive.results.index(name)
         result = self._restored(saved, None if position else self, cache)
         if not primitive.auxiliary:
-            result._node = self.share(result, position, len(primitive.results))
+            result._node = self.result_node(result, position, len(primitive.results))
         return result
 
     def _restored(self, saved: Saved, node: Node | None, cache: dict[Any, Any]) -> Tensor:
@@ -159,7 +168,7 @@ def _describe(name: str, place: int | slice | None) -> str:
 def _result_selector(name: str) -> Primitive:
     """The op that selects one of the results of the op `name`."""
     return Primitive(
-        name, lambda _, x: None, lambda g, position, total: Share(g, position, total), replays=False
+        name, lambda _, x: None, lambda g, position, total: ResultCotangent(g, position, total), replays=False
     )
 
 

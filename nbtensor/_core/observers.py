@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbtensor._base.scopes import Scope
-from nbtensor._core.mode import OBSERVERS, ambient, having
+from nbtensor._core.mode import OBSERVERS, current_mode, mode_with
 
 if TYPE_CHECKING:
     from nbtensor._core.node import Node
@@ -32,9 +32,9 @@ class Observer:
 
 
 def observers() -> tuple[Observer, ...]:
-    return ambient()[OBSERVERS]
+    return current_mode()[OBSERVERS]
 
 
 def observed_by(*active: Observer) -> Scope:
     """Within the block, these are the only observers."""
-    return having(OBSERVERS, active)
+    return mode_with(OBSERVERS, active)

@@ -13,11 +13,11 @@ Rule: TypeAlias = Callable[..., Any]
 """A vector-Jacobian product: it takes the result's cotangent, and returns one input's.
 
 It is written in tensor ops, so it can be differentiated itself. It returns a tensor, which may still be
-broadcast, or a `Part`. It must be linear in the cotangent, since forward mode is
+broadcast, or a `IndexedCotangent`. It must be linear in the cotangent, since forward mode is
 derived from it.
 
 Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`, `shapes` (of
-the inputs), or `spent` (whether it may write to the cotangent). A rule that names `positions` serves
+the inputs), or `may_overwrite` (whether it may write to the cotangent). A rule that names `positions` serves
 all the inputs at those positions in one call, and returns a list.
 """
 
@@ -26,7 +26,7 @@ Saves: TypeAlias = tuple[tuple[str, int | slice | None], ...]
 """The values to save: each name, and its input's position. None is the result, and `~k` is result `k`."""
 
 
-class Part(NamedTuple):
+class IndexedCotangent(NamedTuple):
     """A cotangent that is zero except at a slice or at indices, where it has `values`.
 
     It is added in place, so it costs its own size and not the input's. `steps` are the view ops that lead
@@ -39,7 +39,7 @@ class Part(NamedTuple):
     indices: Sequence[Tensor] = ()
 
 
-class Share(NamedTuple):
+class ResultCotangent(NamedTuple):
     """The cotangent of one of the `total` results of an op."""
 
     values: Tensor
@@ -160,10 +160,10 @@ def like_first(x: Any, *_: Any, **__: Any) -> tuple[tuple[int, ...], Any]:
     return x.shape, x.dtype
 
 
-def narrowing(name: str, forward: Callable[..., Any]) -> Primitive:
+def slicing_primitive(name: str, forward: Callable[..., Any]) -> Primitive:
     """A view op that shows some elements of its input, once each. Its one option is `key`."""
     primitive: Primitive = Primitive(
-        name, forward, lambda g, key: Part(g, ((primitive, {"key": key}),)), one_to_one=True
+        name, forward, lambda g, key: IndexedCotangent(g, ((primitive, {"key": key}),)), one_to_one=True
     )
     return primitive
 

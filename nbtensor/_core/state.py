@@ -15,7 +15,7 @@ from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
 from nbtensor._core import arrow
-from nbtensor._core.mode import TRACE, ambient
+from nbtensor._core.mode import TRACE, current_mode
 from nbtensor._core.storage import Storage
 from nbtensor._core.targets import placed
 from nbtensor._core.tracing import lifted, tracing
@@ -66,7 +66,7 @@ def untraced(data: Array, device: str = CPU) -> Tensor:
 def wrap(data: Array, device: str = CPU) -> Tensor:
     """A tensor over an array that nothing else refers to."""
     tensor = untraced(data, device)
-    if (trace := ambient()[TRACE]) is not None:
+    if (trace := current_mode()[TRACE]) is not None:
         trace.adopt(tensor)
     return tensor
 
@@ -76,7 +76,7 @@ def alias(data: Array, storage: Storage, device: str) -> Tensor:
     tensor: Tensor = _new(_tensor_class)
     tensor._array, tensor._device, tensor._node, tensor._base = data, device, None, None
     tensor._storage, tensor._version = storage, storage.version
-    if (trace := ambient()[TRACE]) is not None:
+    if (trace := current_mode()[TRACE]) is not None:
         trace.adopt(tensor)
     return tensor
 

@@ -56,7 +56,7 @@ class Storage:
             for saved in self._living():
                 saved.protect()
 
-    def announce(self, target: Array, whole: bool, write: Node | None) -> None:
+    def before_write(self, target: Array, whole: bool, write: Node | None) -> None:
         """Prepare for a write to `target`: to all of it if `whole`, and otherwise to some of its elements.
 
         Saved values that the write misses are copied out, so that no later write need look at them. So are
@@ -72,12 +72,12 @@ class Storage:
             if is_at_risk and overlap(saved.memory, target):
                 hit.append(saved)
             else:
-                saved.move_out()
+                saved.copy_out()
         readers = [saved.reader for saved in hit if saved.reader is not None]
         ancestors = write.lineage(min(readers)) if write and readers else set()
         for saved in hit:
             if saved.reader in ancestors:
-                saved.move_out()
+                saved.copy_out()
             else:
                 saved.overwritten = True
         self.saved.clear()
@@ -131,7 +131,7 @@ class Saved:
         else:
             self.fingerprint = _fingerprint(self.array)
 
-    def move_out(self) -> None:
+    def copy_out(self) -> None:
         """Leave the storage, for a copy.
 
         A copy of fingerprinted memory stays exposed, since it may hold a write that the fingerprint missed.
@@ -179,7 +179,7 @@ def overlap(a: Array, b: Array) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _sampled(size: int) -> Array:
-    return np.sort(np.append(shapes.scattered(SAMPLES, size), size - 1))
+    return np.sort(np.append(shapes.sample_positions(SAMPLES, size), size - 1))
 
 
 def _fingerprint(array: Array) -> bytes | Array:

@@ -12,13 +12,13 @@ import numpy as np
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor._core.mode import TRACE, ambient
+from nbtensor._core.mode import TRACE, current_mode
 from nbtensor._core.tracing import leave_trace, tracing
 from nbtensor._kernels import cpu, cuda
 from nbtensor._runtime import buffer_pool
 
 
-def kernels_of(device: str) -> Any:
+def kernel_package(device: str) -> Any:
     """The package of kernels that runs on `device`."""
     return cuda if device[1] == "u" else cpu
 
@@ -50,14 +50,14 @@ def placed(array: Array, device: str) -> Array:
     """A host array as the data of a tensor on `device`. For a GPU, that is a copy."""
     if not is_cuda(device) or tracing() is not None:  # a trace makes it a constant
         return array
-    return kernels_of(device).memory.upload(array, device)
+    return kernel_package(device).memory.upload(array, device)
 
 
 def on_host(array: Array) -> Array:
     """`array`, or a copy of it if it is on a GPU."""
-    if (trace := ambient()[TRACE]) is not None:
+    if (trace := current_mode()[TRACE]) is not None:
         array = trace.values_of(array)
-    return array if type(array) is np.ndarray else kernels_of(array.device).memory.download(array)
+    return array if type(array) is np.ndarray else kernel_package(array.device).memory.download(array)
 
 
 def duplicate(array: Array) -> Array:
@@ -66,7 +66,7 @@ def duplicate(array: Array) -> Array:
         return copy
     if type(array) is np.ndarray:
         return buffer_pool.reclaiming(array.copy)
-    return kernels_of(array.device).elementwise.copy(array)
+    return kernel_package(array.device).elementwise.copy(array)
 
 
 def moved(array: Array, dtype: DType | None, device: str) -> Array:

@@ -15,7 +15,7 @@ from nbtensor._core.tracing import leave_trace
 from nbtensor._ops import sort as ordering
 from nbtensor._ops.creation import arange
 from nbtensor._ops.index import IndexMode, as_indices
-from nbtensor._ops.reducing import delivered
+from nbtensor._ops.reducing import store_if_out
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -71,7 +71,7 @@ def compress(
     mask = as_tensor(condition, "compress", x.device)
     if mask.ndim != 1:
         raise ValueError(f"compress: the condition must be a vector, not of shape {mask.shape}")
-    return delivered(x.take(mask.nonzero()[0], axis), out, "compress")
+    return store_if_out(x.take(mask.nonzero()[0], axis), out, "compress")
 
 
 def sort(x: Tensor, /, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbtensor._base.critical_sections import imported
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import common_device, view_of
 from nbtensor._core.grad_mode import is_recording

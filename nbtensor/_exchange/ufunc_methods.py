@@ -19,7 +19,7 @@ from nbtensor._ops.cumulative import cumprod, cumsum
 from nbtensor._ops.index import Selected
 from nbtensor._ops.join import concat, stack
 from nbtensor._ops.masking import as_initial, as_mask, masked
-from nbtensor._ops.reducing import delivered
+from nbtensor._ops.reducing import store_if_out
 from nbtensor._ops.softmax import logsumexp
 from nbtensor._ops.views import broadcast_arrays, broadcast_to, moveaxis
 from nbtensor._ops.write import update_at
@@ -114,8 +114,8 @@ class UfuncMethods:
             reduced = (self._reduce_pairwise if self.is_associative else self._reduce_sequentially)(
                 x, axes, start, where
             )
-            result = reduced.reshape(shapes.collapsed(x.shape, axes, keepdims))
-        return delivered(result, out, self.name)
+            result = reduced.reshape(shapes.after_reduction(x.shape, axes, keepdims))
+        return store_if_out(result, out, self.name)
 
     def _reducible(self, x: TensorLike, dtype: DTypeLike | None, out: Tensor | None) -> tuple[Tensor, Any]:
         """Return `x` as a tensor, and the dtype in which it is reduced."""
@@ -165,7 +165,7 @@ class UfuncMethods:
             totals = self._prefix_scan(rows)
         else:
             totals = stack(itertools.accumulate(rows, self.function))
-        return delivered(moveaxis(totals, 0, axis), out, self.name)
+        return store_if_out(moveaxis(totals, 0, axis), out, self.name)
 
     def _prefix_scan(self, rows: Tensor) -> Tensor:
         """Scan recursively: the scan of pairs gives the odd positions, and one more step gives the even."""
@@ -196,7 +196,7 @@ class UfuncMethods:
         owners = np.repeat(np.arange(len(starts)), counts)
         others = np.arange(len(owners)) + (starts + 1 + counts - counts.cumsum())[owners]
         self.at(totals := rows[starts], owners, rows[others])
-        return delivered(moveaxis(totals, 0, axis), out, self.name)
+        return store_if_out(moveaxis(totals, 0, axis), out, self.name)
 
     def at(self, x: Tensor, key: Any, /, *operands: TensorLike) -> None:
         target, picks, values = _indexed_operands(as_target(x, self.name), key, operands, self.name)
@@ -238,7 +238,7 @@ class UfuncMethods:
 
 def _rows(x: Tensor, axes: shapes.Shape) -> Tensor:
     """Return `x` with `axes` merged into one leading axis."""
-    rest = shapes.collapsed(x.shape, axes, keepdims=False)
+    rest = shapes.after_reduction(x.shape, axes, keepdims=False)
     return moveaxis(x, axes, range(len(axes))).reshape((reducing.count(x.shape, axes), *rest))
 
 

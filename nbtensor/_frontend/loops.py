@@ -19,7 +19,7 @@ from nbtensor._core.observers import Observer, observed_by, observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, wrap
 from nbtensor._core.tracing import tracing
-from nbtensor._graph.symbols import Equation, Kind, LoopBody
+from nbtensor._graph.symbols import Equation, Kind, ScalarLoopBody
 from nbtensor._kernels.scalar.program import cast
 from nbtensor._ops.chain import chain
 from nbtensor._tensor import Tensor
@@ -87,7 +87,7 @@ class LoopBodyRecorder(Observer):
             )
             for primitive, inputs, results, options in ops
         ]
-        body = LoopBody(tuple(equations), tuple(registers[x] for x in nexts))
+        body = ScalarLoopBody(tuple(equations), tuple(registers[x] for x in nexts))
         with observed_by(*outer):
             return apply_several(_LOOP, *initials, *captured, body=body, shape=self.shape)
 
@@ -98,17 +98,17 @@ def _detail(inputs: Sequence[Tensor], result: Tensor, options: dict[str, Any]) -
     return options.get("body") or cast(inputs[0].dtype, result.dtype).steps[0]
 
 
-def _lowered(trace: Any, *inputs: Tensor, body: LoopBody, shape: Shape) -> list[Tensor]:
+def _lowered(trace: Any, *inputs: Tensor, body: ScalarLoopBody, shape: Shape) -> list[Tensor]:
     symbols = [*map(trace.symbol_of, inputs)]
     finals = [
-        trace.graph.shared(Kind.LOOP, shape, x.dtype, symbols, (body, k))
+        trace.graph.interned(Kind.LOOP, shape, x.dtype, symbols, (body, k))
         for k, x in enumerate(inputs[: len(body.nexts)])
     ]
     return [*map(trace.tensor_for, finals)]
 
 
 def loop_tangents(
-    body: LoopBody, shape: Shape, inputs: Sequence[Tensor], seeds: Sequence[dict[int, Tensor]]
+    body: ScalarLoopBody, shape: Shape, inputs: Sequence[Tensor], seeds: Sequence[dict[int, Tensor]]
 ) -> list[dict[int, Tensor]]:
     """Return the final variables' tangents for each of `seeds`, which maps input positions to tangents."""
     count, device = len(body.nexts), inputs[0].device
@@ -139,7 +139,7 @@ def _apply_with_tangents(
     found: Any = (apply_several if primitive.results else apply)(primitive, *inputs, **options)
     values += found if primitive.results else [found]
     given = [{position: own[k] for position, k in enumerate(registers) if k in own} for own in tangents]
-    if isinstance(detail, LoopBody):
+    if isinstance(detail, ScalarLoopBody):
         for own, final_tangents in zip(
             tangents, loop_tangents(detail, options["shape"], inputs, given), strict=True
         ):
@@ -158,7 +158,7 @@ def _apply_with_tangents(
 
 
 def _rule(
-    g: list[Tensor | None], inputs: list[Tensor], positions: Sequence[int], body: LoopBody, shape: Shape
+    g: list[Tensor | None], inputs: list[Tensor], positions: Sequence[int], body: ScalarLoopBody, shape: Shape
 ) -> list[Tensor]:
     if tracing() is None:  # the trace that made the loop has been abandoned
         return Traced(_rule)(g, inputs, positions, body, shape)

@@ -9,8 +9,8 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from nbtensor._base.critical_sections import uninterrupted
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.disturbances import undisturbed
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by
 from nbtensor._frontend.interpreter import unwrapped
@@ -124,7 +124,7 @@ class Compiled:
         if found is None or not still_hold(found.captures, arrays, numbers):
             del arrays[counts[0] :], numbers[counts[1] :]
             named = dict(zip(self._signature.parameters, kinds, strict=True))
-            with undisturbed(), native.compiling, progress.reported(), traced_by(None):
+            with uninterrupted(), native.compiling, progress.reported(), traced_by(None):
                 try:
                     found = translated(self._function, named, device, self._settings, dict(leaders))
                 except CannotCompile as error:

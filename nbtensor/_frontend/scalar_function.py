@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._compile.fuse import Fused
-from nbtensor._core.apply import check, node_of, refusal
+from nbtensor._core.apply import check, node_of, raiser
 from nbtensor._core.node import ancestry, next_number
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import lifted, tracing, tracing_with
@@ -61,7 +61,7 @@ class ScalarFunction(Fused[..., Any]):
 
         for x in (x for x in tensors if x.dtype == dtypes.uint64):
             message = f"{function.__name__}: its integers are int64, which cannot hold a uint64 from 2**63 on"
-            check(x >= 2**63, refusal(OverflowError, message))
+            check(x >= 2**63, raiser(OverflowError, message))
 
         def as_argument(x: Any) -> Any:
             if not isinstance(x, Tensor):

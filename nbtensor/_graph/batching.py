@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType, bool_, int64
 from nbtensor._base.windows import Window
-from nbtensor._core.targets import kernels_of, on_host
+from nbtensor._core.targets import kernel_package, on_host
 from nbtensor._graph import loops, products
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, ancestors, changes_state, loop_of
@@ -125,13 +125,13 @@ class Batcher:
 
     def _map(self, x: Symbol, *inputs: BatchedSymbol) -> Symbol:
         operands = [self._aligned(value, len(x.shape)) for value in inputs]
-        return self.graph.shared(x.kind, (self.size, *x.shape), x.dtype, operands, x.detail)
+        return self.graph.interned(x.kind, (self.size, *x.shape), x.dtype, operands, x.detail)
 
     _loop = _map
 
     def _fold(self, x: Symbol, terms: BatchedSymbol) -> Symbol:
         detail = x.detail[0], tuple(axis + 1 for axis in x.detail[1])
-        return self.graph.shared(x.kind, (self.size, *x.shape), x.dtype, [terms.symbol], detail)
+        return self.graph.interned(x.kind, (self.size, *x.shape), x.dtype, [terms.symbol], detail)
 
     def _gather(self, x: Symbol, source: BatchedSymbol, *indices: BatchedSymbol) -> Symbol:
         axis, array = x.detail, source.symbol
@@ -186,7 +186,7 @@ class Batcher:
         if (found := products.product(self.graph, a, b, dtype)) is not None:
             return found
         shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        function = functools.partial(kernels_of(a.device).matmul.matmul, dtype=dtype)
+        function = functools.partial(kernel_package(a.device).matmul.matmul, dtype=dtype)
         call = Call(function, has_effect=False, may_raise=False, stacks=True)
         return self.graph.call(call, [a, b], [(shape, dtype)], a.device)[0]
 

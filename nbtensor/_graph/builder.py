@@ -18,7 +18,7 @@ from nbtensor._base.dtypes import Array, DType, bool_, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._core.targets import kernels_of
+from nbtensor._core.targets import kernel_package
 from nbtensor._graph.symbols import FUSIBLE, BodyScope, Call, Kind, Symbol, Write, ancestors, base_of
 from nbtensor._kernels.scalar.fold import Fold, accumulator
 from nbtensor._kernels.scalar.program import Program, Step, cast, formula
@@ -58,7 +58,9 @@ class Builder:
     def empty_like(self, x: Symbol) -> Symbol:
         return self.new(Kind.EMPTY, x.shape, x.dtype, x.device)
 
-    def shared(self, kind: Kind, shape: Shape, dtype: DType, inputs: Sequence[Symbol], detail: Any) -> Symbol:
+    def interned(
+        self, kind: Kind, shape: Shape, dtype: DType, inputs: Sequence[Symbol], detail: Any
+    ) -> Symbol:
         """Return the symbol for this op on these inputs, and make one only if no equal symbol exists."""
         if 0 in shape:
             return self.new(Kind.EMPTY, shape, dtype, inputs[0].device)
@@ -130,7 +132,7 @@ class Builder:
             return self.view(
                 base.inputs[0], window._replace(offset=window.offset + base.detail.offset), dtype
             )
-        return self.shared(Kind.VIEW, window.shape, dtype, (base,), window)
+        return self.interned(Kind.VIEW, window.shape, dtype, (base,), window)
 
     def with_window(self, x: Symbol, change: Callable[[Window], Window]) -> Symbol:
         """Return a view of the memory behind `x`, through the window that `change` makes from that of `x`."""
@@ -183,7 +185,7 @@ class Builder:
         if may_be_known and math.prod(shape) <= MAX_CONSTANT_FOLDED:
             found = quiet().run(ufunc, *map(self.constant_value, operands))  # type: ignore[arg-type]
             return self.constant(np.array(found, step.dtype), operands[0].device)
-        return self.shared(Kind.MAP, shape, step.dtype, operands, step)
+        return self.interned(Kind.MAP, shape, step.dtype, operands, step)
 
     def evaluate(self, program: Program, operands: Sequence[Symbol]) -> Symbol:
         """Apply a scalar program elementwise, with a symbol for each step that is not an identity."""
@@ -204,7 +206,7 @@ class Builder:
         """Reduce over `axes`, which are kept with size 1. A sum over broadcast axes becomes a product."""
         assert fold.finish is not None
         terms = self.evaluate(fold.terms, operands)
-        shape = shapes.collapsed(terms.shape, axes)
+        shape = shapes.after_reduction(terms.shape, axes)
         if (
             fold.combine == "add"
             and terms.size
@@ -227,8 +229,8 @@ class Builder:
             assert combine == "add"
             totals = [self._folded(self.complex_part(terms, k), combine, axes) for k in range(2)]
             return self.computed("complex(x, y)", terms.dtype, *totals)
-        return self.shared(
-            Kind.FOLD, shapes.collapsed(terms.shape, axes), terms.dtype, [terms], (combine, axes)
+        return self.interned(
+            Kind.FOLD, shapes.after_reduction(terms.shape, axes), terms.dtype, [terms], (combine, axes)
         )
 
     def complex_part(self, z: Symbol, number: int) -> Symbol:
@@ -246,7 +248,7 @@ class Builder:
         """
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
         indices = indices if in_bounds else self._clamped(indices, x.shape[axis:])
-        return self.shared(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
+        return self.interned(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
 
     def _clamped(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
         """Wrap negative indices, and clamp all of them into bounds.
@@ -282,7 +284,7 @@ class Builder:
             return merged
         if not (indices or adds):
             inputs = [base, self.broadcast(values, shape)]
-            return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
+            return self.interned(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
         repeats = any(index.size > 1 for index in indices)
         # A single index cannot repeat, so a load and a store will do, at a cost of the values' size alone.
         if adds and indices and not repeats and base.dtype.kind in "fVciu":
@@ -298,7 +300,7 @@ class Builder:
             total = self.write(self.copy(base, accumulator(base.dtype)), window, values, axis, indices, adds)
             return self.copy(total, base.dtype)
         inputs = [base, self.broadcast(values, shape), *indices]
-        return self.shared(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
+        return self.interned(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
 
     def _write_as_select(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
         """Express a write to a strided box of `base` as a `where`, so that broadcast values need no memory.
@@ -342,7 +344,7 @@ class Builder:
         self, base: Symbol, write: Write, values: Symbol, indices: list[Symbol]
     ) -> Symbol:
         def written(dense: Array, source: Array, *picks: Array) -> Array:
-            out = kernels_of(base.device).elementwise.copy(dense)
+            out = kernel_package(base.device).elementwise.copy(dense)
             store(write, base.device, write.window.onto(out), source, *picks)
             return out
 
@@ -407,7 +409,7 @@ class Builder:
         if x.kind is Kind.CONSTANT:
             return self.constant(detail, x.device)
         if inputs and x.kind not in (Kind.CALL, Kind.RESULT):
-            return self.shared(x.kind, x.shape, x.dtype, inputs, detail)
+            return self.interned(x.kind, x.shape, x.dtype, inputs, detail)
         return self.track_effect(self.new(x.kind, x.shape, x.dtype, x.device, inputs, detail))
 
     def track_effect(self, symbol: Symbol) -> Symbol:
@@ -421,9 +423,9 @@ class Builder:
 def store(write: Write, device: str, target: Array, source: Array, *picks: Array) -> None:
     """Perform `write` on real arrays, with the library's kernels. `target` is the view of its window."""
     if picks:
-        kernels_of(device).index.scatter(target, write.axis, picks, source, write.adds)
+        kernel_package(device).index.scatter(target, write.axis, picks, source, write.adds)
     else:
-        kernels_of(device).elementwise.assign(target, source)
+        kernel_package(device).elementwise.assign(target, source)
 
 
 @functools.cache

@@ -12,8 +12,8 @@ from typing import Any
 
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import WEAK
-from nbtensor._base.indexing import BASIC, FAULTS
-from nbtensor._core.mode import ambient
+from nbtensor._base.indexing import BASIC, INDEX_ERRORS
+from nbtensor._core.mode import current_mode
 from nbtensor._core.state import TensorState, storage_of, untraced, untraced_view
 from nbtensor._graph import selections
 from nbtensor._graph.abstract import AbstractArray
@@ -25,7 +25,7 @@ from nbtensor._tensor import Tensor
 
 
 def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
-    _, watching, recording = ambient()
+    _, watching, recording = current_mode()
     items = key if type(key) is tuple else (key,)
     if not BASIC.issuperset(map(type, items)):
         return None if watching else selections.selected(trace, x, key)
@@ -33,7 +33,7 @@ def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
         return None
     try:
         array = own._array[items]
-    except FAULTS:
+    except INDEX_ERRORS:
         return None
     if trace.is_abandoned:  # a slice's bound may be a tensor, whose value was read
         return None
@@ -53,14 +53,14 @@ def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
     source = given._array
     try:
         target = own._array[items]
-    except FAULTS:
+    except INDEX_ERRORS:
         return False
     if trace.is_abandoned or not target.writeable or target.dtype != source.dtype:
         return False
     if target.owner is source.owner and target.address == source.address and target.shape == source.shape:
         return target.strides == source.strides  # a self-assignment, as at the end of `x[i] += y`
     fits = source.shape == target.shape or shapes.broadcasts_to(source.shape, target.shape)
-    if not (fits and trace.takes(()) and trace.can_write(target, False)):
+    if not (fits and trace.try_lift(()) and trace.can_write(target, False)):
         return False
     _store(trace, own, target, trace.read(source))
     return True
@@ -83,7 +83,7 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
         else:
             return None
     loop = op.loops.get(tuple(kinds))
-    if loop is None or device is None or not loop.compiles or ambient()[1]:
+    if loop is None or device is None or not loop.compiles or current_mode()[1]:
         return None
     step = loop.program.steps[0]
     if out is not None:
@@ -95,7 +95,7 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
         given = [a.shape for a in arrays if a is not None and a.shape]
         if given != [target.shape] * len(given) or (target.shape and not given):
             return None
-    if not trace.takes(()) or not (out is None or trace.can_write(target, False)):
+    if not trace.try_lift(()) or not (out is None or trace.can_write(target, False)):
         return None
     graph, symbols = trace.graph, []
     outer, graph.name = graph.name, graph.name or op.name
@@ -137,5 +137,5 @@ def _lifted(trace: TraceState, x: Any) -> Any:
 
 
 def _store(trace: TraceState, x: Tensor, target: Any, values: Symbol) -> None:
-    (x._storage or storage_of(x)).announce(target, True, None)
+    (x._storage or storage_of(x)).before_write(target, True, None)
     trace.store(target, values, 0, (), False)

@@ -42,7 +42,7 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     stacks = [window_of(x).broadcast((*shape[:-2], *x.shape[-2:])) for x in operands]
     if len(coalesce(axes_of(shape[:-2], tuple((w.shape[:-2], w.strides[:-2]) for w in stacks)))) > 1:
         return None
-    return graph.shared(Kind.MATMUL, shape, dtype, operands, None)
+    return graph.interned(Kind.MATMUL, shape, dtype, operands, None)
 
 
 def _with_row_axis(window: Window) -> Window:

@@ -19,7 +19,7 @@ import numpy as np
 from nbtensor._base import dtypes, indexing, shapes
 from nbtensor._base.diagnostics import Location, user_location
 from nbtensor._base.dtypes import WEAK, DType
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorState, is_tracked, wrap
 from nbtensor._core.tracing import tracing
@@ -131,13 +131,13 @@ def _split(trace: TraceState, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | No
     mask, *rest = key if type(key) is tuple and key else (key,)
     if not (isinstance(mask, Tensor) and mask.dtype.kind == "b" and mask._device is x._device):
         return None
-    if not indexing.is_constant(tuple(rest)) or not trace.takes((x, mask)):
+    if not indexing.is_constant(tuple(rest)) or not trace.try_lift((x, mask)):
         return None
     if not (mask.ndim and x.size and mask.shape == x.shape[: mask.ndim]):
         return None
     try:
         return x[*[slice(None)] * mask.ndim, *rest], trace.symbol_of(mask)
-    except indexing.FAULTS:
+    except indexing.INDEX_ERRORS:
         return None
 
 
@@ -148,7 +148,7 @@ def mapped(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) 
     """
     first = next(x for x in (*values, out) if type(x) is Selection)
     mask, ndim, wholes = first._mask, first.ndim, list[Any]()
-    if not trace.takes([x for x in values if isinstance(x, Tensor) and type(x) is not Selection]):
+    if not trace.try_lift([x for x in values if isinstance(x, Tensor) and type(x) is not Selection]):
         return None
     for x in values if out is None else (*values, out):
         if type(x) is Selection and x._mask.symbol is mask.symbol and x.ndim == ndim:
@@ -183,7 +183,7 @@ def reduced(
     options: dict[str, Any],
 ) -> Tensor | None:
     """Reduce the selection `x` along `axis` without picking its elements, or return None."""
-    if type(x) is not Selection or not trace.takes(()) or not x._whole.size:
+    if type(x) is not Selection or not trace.try_lift(()) or not x._whole.size:
         return None
     whole, mask, extra = x._whole, x._mask, x._mask.tensor.ndim - 1
     axes = shapes.as_axes(axis, x.ndim, op.name)
@@ -194,10 +194,10 @@ def reduced(
         return Selection(trace, op(whole, later, keepdims, **options), mask)
     if op.name not in _MASKED_REDUCTIONS:
         return None
-    if op.by_order:
+    if op.compares:
         dtypes.require_real(x.dtype, op.name)
         message = f"{op.name}: the mask picks no elements, so there is no {op.name}imum"
-        check(~mask.tensor.any(), refusal(ValueError, message))
+        check(~mask.tensor.any(), raiser(ValueError, message))
         options = {"initial": dtypes.limits(x.dtype)[op.name == "min"]}
     found = _MASKED_REDUCTIONS[op.name](
         whole, (*range(extra + 1), *later), keepdims=keepdims, where=mask.over(whole), **options

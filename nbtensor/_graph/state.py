@@ -124,7 +124,7 @@ class TraceState:
     def tensor_for(self, symbol: Symbol) -> Tensor:
         return wrap(self.array_for(symbol), symbol.device)
 
-    def takes(self, tensors: Sequence[Tensor]) -> bool:
+    def try_lift(self, tensors: Sequence[Tensor]) -> bool:
         """Prepare to trace an op on `tensors`, making each real one an input. Returns whether tracing goes
         on.
 

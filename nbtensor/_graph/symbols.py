@@ -113,7 +113,7 @@ class Equation(NamedTuple):
 
 
 @dataclass(eq=False, frozen=True)
-class LoopBody:
+class ScalarLoopBody:
     """The scalar while loop that a `LOOP` symbol runs for each element, as `nbt.elementwise` needs.
 
     While the first variable is true, the variables take the values in the registers `nexts`. The registers

@@ -23,7 +23,7 @@ from nbtensor._core.grad_mode import recording
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import is_tracked, wrap
-from nbtensor._core.targets import kernels_of
+from nbtensor._core.targets import kernel_package
 from nbtensor._core.tracing import traced_by
 from nbtensor._graph import fast_paths, products, selections
 from nbtensor._graph.abstract import is_abstract
@@ -54,7 +54,7 @@ class Trace(TraceState):
         """
         if primitive.view:
             x = self.lifted(given[0])
-            return eager.noted(
+            return eager.record_result(
                 primitive, eager.view_of(x, primitive.forward(None, x._array, **options)), (x,), options
             )
         device, inputs = eager.common_device(given, primitive.name), [self.lifted(x) for x in given]
@@ -71,8 +71,8 @@ class Trace(TraceState):
             )
             return (eager.apply_several if primitive.results else eager.apply)(primitive, *given, **options)
         if primitive.results:
-            return eager.noted_several(primitive, tuple(found), inputs, options)
-        return eager.noted(primitive, found[0], inputs, options)
+            return eager.record_results(primitive, tuple(found), inputs, options)
+        return eager.record_result(primitive, found[0], inputs, options)
 
     def _lowered(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any]
@@ -114,7 +114,7 @@ class Trace(TraceState):
         if types is not None and not primitive.results:
             types = [types]
         if types is not None and not self._is_constant(inputs, types):
-            function = functools.partial(primitive.forward, kernels_of(device), **options)
+            function = functools.partial(primitive.forward, kernel_package(device), **options)
             call = Call(
                 function,
                 has_effect=False,
@@ -129,7 +129,7 @@ class Trace(TraceState):
         if any(array is None for array in arrays):
             return None
         with traced_by(None):
-            found = primitive.forward(kernels_of(CPU), *arrays, **options)
+            found = primitive.forward(kernel_package(CPU), *arrays, **options)
         return [wrap(array, device) for array in (found if primitive.results else [found])]
 
     def _is_constant(self, inputs: list[Tensor], types: Sequence[tuple[Shape, DType]]) -> bool:
@@ -178,7 +178,7 @@ class Trace(TraceState):
 
     # Effects
 
-    def admit(self, target: Tensor, recorded: bool) -> None:
+    def prepare_write(self, target: Tensor, recorded: bool) -> None:
         """Abandon the trace unless a replay could write to `target`."""
         array: Any = self.lifted(target)._array
         if not self.is_abandoned:

@@ -80,7 +80,7 @@ def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return sum(span for span in spans if span < 0), sum(span for span in spans if span > 0)
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """A sliding window along one axis.
 
     Result `i` reads the elements at `start + i * stride + k * dilation`, for `k` below `size`.

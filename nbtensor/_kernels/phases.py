@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 
 
 class Phase(NamedTuple):
@@ -21,10 +21,10 @@ class Phase(NamedTuple):
 
     results: slice
     taps: slice
-    window: Window
+    window: SlidingWindow
 
 
-def phases_of(window: Window, length: int) -> list[Phase]:
+def phases_of(window: SlidingWindow, length: int) -> list[Phase]:
     """Return the phases of the transpose of `window`, which has `length` results.
 
     A phase that uses no tap has a window of size 0.
@@ -34,7 +34,7 @@ def phases_of(window: Window, length: int) -> list[Phase]:
     for phase in range(min(stride, length)):
         taps = [k for k in range(size) if (phase - start - k * dilation) % stride == 0]
         last = max(taps, default=0)
-        backward = Window(
+        backward = SlidingWindow(
             len(taps), 1, step * dilation // stride, (phase - start - last * dilation) // stride
         )
         phases.append(Phase(slice(phase, None, stride), slice(last, None, -step), backward))
@@ -43,7 +43,7 @@ def phases_of(window: Window, length: int) -> list[Phase]:
 
 def correlate_by_phases(
     correlate: Callable[..., None], assign: Callable[..., Any],
-    x: Any, weight: Any, bias: Any, windows: tuple[Window, Window], out: Any,
+    x: Any, weight: Any, bias: Any, windows: tuple[SlidingWindow, SlidingWindow], out: Any,
 ) -> None:  # fmt: skip
     """Implement a target's `correlate_transposed` with its `correlate` and its `assign`."""
     pairs = list(itertools.product(*map(phases_of, windows, out.shape[2:])))

@@ -19,7 +19,7 @@ from nbtensor._njit import saving
 from nbtensor._njit.analysis import varied
 from nbtensor._njit.builder import INDEPENDENT, LoopBuilder, ProgramBuilder
 from nbtensor._njit.cotangents import MaskedArithmetic, PlainArithmetic
-from nbtensor._njit.formulas import Steps, rule_of, steps_of, unordered_add
+from nbtensor._njit.formulas import FormulaSteps, rule_of, steps_of, unordered_add
 from nbtensor._njit.program import (
     ONE,
     PRODUCT_A,
@@ -31,10 +31,10 @@ from nbtensor._njit.program import (
     AliasSet,
     Block,
     Failure,
-    Kind,
     LoopInfo,
+    LoopProgram,
     Op,
-    Program,
+    Opcode,
     Value,
     constant,
 )
@@ -52,8 +52,8 @@ class Sweeps(NamedTuple):
     accumulate in those shadows. The reverse sweep also takes a cotangent for each result at `seeded`.
     """
 
-    forward: Program
-    reverse: Program
+    forward: LoopProgram
+    reverse: LoopProgram
     shadowed: list[int]
     seeded: list[int]
 
@@ -65,11 +65,11 @@ class PartialDerivative(NamedTuple):
     """
 
     operand: Value
-    steps: Steps
+    steps: FormulaSteps
     registers: list[Value | None]
 
 
-def sweeps(program: Program, positions: Sequence[int], masks: bool) -> Sweeps:
+def sweeps(program: LoopProgram, positions: Sequence[int], masks: bool) -> Sweeps:
     """Return the sweeps that compute the gradients of the buffers at `positions`.
 
     With `masks`, a zero cotangent masks a non-finite partial derivative. See `cotangents`.
@@ -89,13 +89,13 @@ def sweeps(program: Program, positions: Sequence[int], masks: bool) -> Sweeps:
 class _WithShadows(Shadowing):
     """Copies a program, and adds a shadow for each active argument and allocation."""
 
-    def begin(self, old: Program, new: Program) -> None:
+    def begin(self, old: LoopProgram, new: LoopProgram) -> None:
         self.shadowed = [k for k, x in enumerate(old.buffers) if self.has_shadow(x)]
         new.buffers += [self.new_shadow(old.buffers[k], True) for k in self.shadowed]
         new.sizes += [new.sizes[k] for k in self.shadowed]
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
-        if op.kind is Kind.ALLOCATE and self.has_shadow(old := op.outputs[0]):
+        if op.kind is Opcode.ALLOCATE and self.has_shadow(old := op.outputs[0]):
             pointer = old.like(self.b.block)
             self.b.emit(op.kind, inputs, [pointer, self.new_shadow(old, True)], op.detail)
             return [pointer]
@@ -105,7 +105,7 @@ class _WithShadows(Shadowing):
 class _Forward:
     """The forward sweep: the program with shadow buffers, which also computes partial derivatives."""
 
-    def __init__(self, program: Program, positions: Sequence[int], masks: bool) -> None:
+    def __init__(self, program: LoopProgram, positions: Sequence[int], masks: bool) -> None:
         self.masks = masks
         copy = _WithShadows({x for x in varied(program, positions) if isinstance(x, AliasSet)})
         self.program = copy.program(program)
@@ -128,9 +128,9 @@ class _Forward:
                 for inner in op.blocks:
                     self._add_partials(inner)
                 block.ops.append(op)
-                if op.kind is Kind.COMPUTE:
+                if op.kind is Opcode.COMPUTE:
                     block.known[op.kind, op.detail, op.outputs[0].dtype, None, *op.inputs] = op.outputs[0]
-                if op.kind is Kind.COMPUTE and op.outputs[0] in self.active:
+                if op.kind is Opcode.COMPUTE and op.outputs[0] in self.active:
                     active_positions = [
                         k for k, x in enumerate(op.inputs) if x in self.active and op.detail.has_slope(k)
                     ]
@@ -158,7 +158,7 @@ class _Forward:
                 for op in ops:
                     if op in writes:
                         self.overwritten[op] = b.single(
-                            Kind.LOAD, op.inputs[:2], op.inputs[0].dtype, op.detail
+                            Opcode.LOAD, op.inputs[:2], op.inputs[0].dtype, op.detail
                         )
                     block.ops.append(op)
 
@@ -174,11 +174,11 @@ class _Reverse:
         self.recalled: dict[Value, Value] = {}
         self.read = list(forward.read)
 
-    def generated(self) -> Program:
+    def generated(self) -> LoopProgram:
         old, b = self.forward.program, self.b
         with b:
             copy = Rewriter(b, self.recalled)
-            new = Program(
+            new = LoopProgram(
                 b.block, [*map(copy.parameter, old.buffers)], [], [*map(copy.parameter, old.numbers)]
             )
             new.sizes = copy.hoisted(old.sizes)
@@ -206,7 +206,7 @@ class _Reverse:
 
     def _fetched(self, value: Value) -> Value:
         detail = value, self.positions[value.block]
-        return self.b.emit(Kind.RECALL, [], [value.like(self.b.block)], detail).outputs[0]
+        return self.b.emit(Opcode.RECALL, [], [value.like(self.b.block)], detail).outputs[0]
 
     def _begin(self, body: Block) -> None:
         """Do nothing. A subclass may emit the prologue of the reverse sweep here."""
@@ -233,18 +233,18 @@ class _Reverse:
             self.positions[block], self.b.location = position, op.location
             if op in self.forward.partials:
                 self._compute(op, cotangents)
-            elif op.kind is Kind.LOAD and op.outputs[0] in cotangents:
+            elif op.kind is Opcode.LOAD and op.outputs[0] in cotangents:
                 element = self._shadow(op.inputs[0]), self.recall(op.inputs[1])
                 self.b.add_to(*element, cotangents.pop(op.outputs[0]), op.detail)
             elif op.kind in WRITES:
                 self._write(op, cotangents)
-            elif op.kind is Kind.PRODUCT:
+            elif op.kind is Opcode.PRODUCT:
                 self._product(op)
-            elif op.kind is Kind.IF:
+            elif op.kind is Opcode.IF:
                 self._branch(op, cotangents)
-            elif op.kind is Kind.LOOP:
+            elif op.kind is Opcode.LOOP:
                 self._loop(op, cotangents)
-            elif op.kind is Kind.WORK:
+            elif op.kind is Opcode.WORK:
                 self.b.emit(op.kind, [self.recall(op.inputs[0])], [])
         return cotangents
 
@@ -264,11 +264,14 @@ class _Reverse:
         if pointer in self.forward.shadows:
             element = self._shadow(pointer), self.recall(index)
             self._add(cotangents, value, b.load(*element, op.detail))
-            if op.kind is Kind.STORE:
-                b.emit(Kind.STORE, [*element, constant(0, value.dtype)], [], op.detail)
+            if op.kind is Opcode.STORE:
+                b.emit(Opcode.STORE, [*element, constant(0, value.dtype)], [], op.detail)
         if op in self.forward.overwritten:
             b.emit(
-                Kind.STORE, [*map(self.recall, (pointer, index, self.forward.overwritten[op]))], [], op.detail
+                Opcode.STORE,
+                [*map(self.recall, (pointer, index, self.forward.overwritten[op]))],
+                [],
+                op.detail,
             )
 
     def _product(self, op: Op) -> None:
@@ -348,14 +351,14 @@ class _Planning(_Reverse):
         restored if a matrix product reads it and it is overwritten later.
         """
         ops = [*self.generated().body.walk()]
-        needs = dict(op.detail for op in ops if op.kind is Kind.RECALL)
-        products = [(op.detail, x.alias_set) for op in ops if op.kind is Kind.PRODUCT for x in op.reads]
+        needs = dict(op.detail for op in ops if op.kind is Opcode.RECALL)
+        products = [(op.detail, x.alias_set) for op in ops if op.kind is Opcode.PRODUCT for x in op.reads]
         return needs, {alias_set for op, alias_set in products if timeline.is_overwritten(op, alias_set)}
 
     def _begin_iteration(self, op: Op, loop: LoopBuilder, count: Value, iteration: Value) -> list[Value]:
         if op.detail.is_checkpointed:
             needed = map(self.recall, (*op.blocks[0].free_values(), *op.blocks[0].parameters))
-            self.b.emit(Kind.RUNTIME, [*needed], [])  # a stand-in for recomputing the iteration
+            self.b.emit(Opcode.RUNTIME, [*needed], [])  # a stand-in for recomputing the iteration
         return []
 
 
@@ -368,7 +371,7 @@ class _Final(_Reverse):
 
     def _begin(self, body: Block) -> None:
         if body in self._stack.frames:
-            self._cursors[body] = FrameCursor(self.b.single(Kind.RUNTIME, [], int64, "kept_frame"))
+            self._cursors[body] = FrameCursor(self.b.single(Opcode.RUNTIME, [], int64, "kept_frame"))
 
     def _begin_iteration(self, op: Op, loop: LoopBuilder, count: Value, iteration: Value) -> list[Value]:
         (body,), updates = op.blocks, []
@@ -392,17 +395,17 @@ class _Final(_Reverse):
         copy.ops(body.ops[self._stack.prologues[body] :])
         self.recalled |= {x: y for x, y in copy.values.items() if x.block is body}
         for op in body.walk():
-            self.read += [x.alias_set for x in (op.outputs[:1] if op.kind is Kind.ALLOCATE else op.writes)]
+            self.read += [x.alias_set for x in (op.outputs[:1] if op.kind is Opcode.ALLOCATE else op.writes)]
 
     def _fetched(self, value: Value) -> Value:
         """Load or recompute `value`. One that the plan omits is dead, so its placeholder is pruned later."""
-        b, op, body = self.b, value.op, saving.frame_of(value.block)
+        b, op, body = self.b, value.op, saving.enclosing_body(value.block)
         if (frame := self._stack.frames.get(body)) is not None and value in frame:
             return frame.load(b, value, self._cursors[body])
         if op is None or not (op in self._reloaded or saving.is_cheap(op)):
             return super()._fetched(value)
         inputs = [*map(self.recall, op.inputs)]
-        if op.kind is Kind.INDEX and isinstance(op.detail, Failure):
+        if op.kind is Opcode.INDEX and isinstance(op.detail, Failure):
             return b.index(inputs[0], inputs[1], WRAP)
         found = Rewriter(b).op(op, inputs)[0]
         found.name = found.name or (value.name if found.block else "")

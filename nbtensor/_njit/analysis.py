@@ -9,15 +9,15 @@ import numpy as np
 
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
-from nbtensor._njit.program import WRITES, AliasSet, Block, Kind, Op, Program, Value
+from nbtensor._njit.program import WRITES, AliasSet, Block, LoopProgram, Op, Opcode, Value
 
 
 def _control_flow_edges(op: Op) -> Iterator[tuple[Value, Value]]:
     """Yield the `(source, target)` pairs by which values flow into, around and out of a branch or loop."""
-    if op.kind is Kind.IF:
+    if op.kind is Opcode.IF:
         for block in op.blocks:
             yield from zip(block.results, op.outputs, strict=True)
-    elif op.kind is Kind.LOOP:
+    elif op.kind is Opcode.LOOP:
         (body,) = op.blocks
         for sources in (op.inputs, body.results):
             for targets in (body.parameters, op.outputs):
@@ -43,7 +43,7 @@ def aliases(block: Block, pointers: Iterable[Value]) -> set[Value]:
     )
 
 
-def written(program: Program) -> dict[int, str]:
+def written(program: LoopProgram) -> dict[int, str]:
     """Return the positions of the buffers that `program` may write to, each with a source line that does."""
     writes = {pointer: op.location for op in program.body.walk() for pointer in op.writes}
     alias_sets = {pointer.alias_set for pointer in writes}
@@ -53,7 +53,7 @@ def written(program: Program) -> dict[int, str]:
     return {k: location for k, own in reached.items() for x, location in writes.items() if x in own}
 
 
-def varied(program: Program, positions: Sequence[int]) -> set[Value | AliasSet]:
+def varied(program: LoopProgram, positions: Sequence[int]) -> set[Value | AliasSet]:
     """Activity analysis: return what depends differentiably on the buffers at `positions`.
 
     The set holds float values, and the alias sets of float buffers. Tapenade calls these "varied". Those that
@@ -62,13 +62,13 @@ def varied(program: Program, positions: Sequence[int]) -> set[Value | AliasSet]:
 
     def edges() -> Iterator[tuple[Any, Any]]:
         for op in program.body.walk():
-            if op.kind is Kind.COMPUTE and op.outputs[0].dtype.kind == "f":
+            if op.kind is Opcode.COMPUTE and op.outputs[0].dtype.kind == "f":
                 yield from ((x, op.outputs[0]) for k, x in enumerate(op.inputs) if op.detail.has_slope(k))
-            elif op.kind is Kind.LOAD:
+            elif op.kind is Opcode.LOAD:
                 yield op.inputs[0].alias_set, op.outputs[0]
             elif op.kind in WRITES:
                 yield op.inputs[2], op.inputs[0].alias_set
-            elif op.kind is Kind.PRODUCT:
+            elif op.kind is Opcode.PRODUCT:
                 yield from ((x.alias_set, op.writes[0].alias_set) for x in op.reads)
             yield from _control_flow_edges(op)
 
@@ -87,7 +87,7 @@ def depending(block: Block, source: Value) -> set[Any]:
     return _reachable([source], edges())
 
 
-def result_shapes(program: Program, numbers: Sequence[Any]) -> list[Shape] | None:
+def result_shapes(program: LoopProgram, numbers: Sequence[Any]) -> list[Shape] | None:
     """Return the results' shapes for these scalar arguments, or None if one depends on a buffer."""
     known = {x: x.dtype.type(number) for x, number in zip(program.numbers, numbers, strict=True)}
     _propagate(program.body, known)
@@ -109,13 +109,13 @@ def _propagate(block: Block, known: dict[Value, Any]) -> list[Any]:
     for op in block.ops:
         given = [_number(x, known) for x in op.inputs]
         found: list[Any] = [None] * len(op.outputs)
-        if op.kind is Kind.COMPUTE and None not in given and (op.detail.ufunc or op.detail.name == "cast"):
+        if op.kind is Opcode.COMPUTE and None not in given and (op.detail.ufunc or op.detail.name == "cast"):
             compute = op.detail.ufunc or np.asarray
             found = [quiet().run(lambda: np.asarray(compute(*given)).astype(op.outputs[0].dtype)[()])]  # noqa: B023
-        elif op.kind is Kind.IF:
+        elif op.kind is Opcode.IF:
             sides = op.blocks if given[0] is None else [op.blocks[not given[0]]] * 2
             found = [*map(_common, *(_propagate(side, known) for side in sides))]
-        elif op.kind is Kind.LOOP:
+        elif op.kind is Opcode.LOOP:
             (body,), carried, before = op.blocks, given[1:], None
             while before is None or carried.count(None) != before.count(None):
                 known |= zip(body.parameters[1:], before := carried, strict=True)

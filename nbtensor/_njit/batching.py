@@ -8,34 +8,34 @@ from collections.abc import Sequence
 from nbtensor._base.dtypes import int64
 from nbtensor._njit.analysis import written
 from nbtensor._njit.builder import INDEPENDENT, LoopBuilder, ProgramBuilder
+from nbtensor._njit.chunking import chunked
 from nbtensor._njit.program import (
     ONE,
     TRUE,
     ZERO,
     AliasSet,
-    Kind,
     LoopInfo,
+    LoopProgram,
+    Opcode,
     Ownership,
-    Program,
     ResultBuffer,
     Value,
 )
-from nbtensor._njit.reductions import chunked
 from nbtensor._njit.rewriting import Rewriter, simplified
 
 
-def batched_program(old: Program, flags: Sequence[bool], on_gpu: bool) -> Program:
+def batched_program(old: LoopProgram, flags: Sequence[bool], on_gpu: bool) -> LoopProgram:
     """Return a program that runs `old` on each example. The buffers marked in `flags` are batched.
 
     Its scalar arguments are those of `old`, then the results' shapes, and then the batch size. The examples
     run in parallel, unless `old` already uses several threads.
     """
     is_parallel = not any(
-        op.kind is Kind.PRODUCT or (op.kind is Kind.LOOP and op.detail.parallel is not None)
+        op.kind is Opcode.PRODUCT or (op.kind is Opcode.LOOP and op.detail.parallel is not None)
         for op in old.body.walk()
     )
     with ProgramBuilder() as b:
-        copy, new, targets = Rewriter(b), Program(b.block), written(old)
+        copy, new, targets = Rewriter(b), LoopProgram(b.block), written(old)
         new.numbers = [*map(copy.parameter, old.numbers)]
         sizes = copy.hoisted(old.sizes)
         shapes = [tuple(_size(new) for _ in x.shape) for x in old.results]
@@ -72,7 +72,7 @@ def batched_program(old: Program, flags: Sequence[bool], on_gpu: bool) -> Progra
     return chunked(simplified(new), on_gpu)[0] if is_parallel else simplified(new)
 
 
-def _size(program: Program) -> Value:
+def _size(program: LoopProgram) -> Value:
     program.numbers.append(x := Value(int64, program.body, name="size"))
     x.is_nonnegative = True
     return x

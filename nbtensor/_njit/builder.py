@@ -12,7 +12,7 @@ import numpy as np
 from nbtensor._base.dtypes import DType, bool_, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._njit import scalar_ops
-from nbtensor._njit.formulas import CAST, Formula, Step, larger, smaller, steps_of
+from nbtensor._njit.formulas import CAST, Formula, FormulaStep, larger, smaller, steps_of
 from nbtensor._njit.program import (
     CLAMP,
     FALSE,
@@ -23,9 +23,9 @@ from nbtensor._njit.program import (
     AllocationSite,
     Block,
     Failure,
-    Kind,
     LoopInfo,
     Op,
+    Opcode,
     Value,
     building,
     constant,
@@ -69,7 +69,7 @@ class ProgramBuilder:
         with self.within(block):
             yield ops
 
-    def emit(self, kind: Kind, inputs: Sequence[Any], outputs: Sequence[Value], detail: Any = None) -> Op:
+    def emit(self, kind: Opcode, inputs: Sequence[Any], outputs: Sequence[Value], detail: Any = None) -> Op:
         """Append an op to the block that defines its outputs, or to the current block if it has none."""
         block = outputs[0].block if outputs else self.block
         op = Op(kind, [*map(constant, inputs)], list(outputs), detail, block, self.location)
@@ -77,17 +77,17 @@ class ProgramBuilder:
             value.op = op
         block.ops.append(op)
         self.written += op.writes
-        if op.writes or kind in (Kind.ALLOCATE, Kind.RUNTIME):
+        if op.writes or kind in (Opcode.ALLOCATE, Opcode.RUNTIME):
             self._loads = {}
         return op
 
-    def single(self, kind: Kind, inputs: Sequence[Any], dtype: DType = int64, detail: Any = None) -> Value:
+    def single(self, kind: Opcode, inputs: Sequence[Any], dtype: DType = int64, detail: Any = None) -> Value:
         """Emit an op that has one output, and return that output."""
         return self.emit(kind, inputs, [Value(dtype, self.block)], detail).outputs[0]
 
     def pure(
         self,
-        kind: Kind,
+        kind: Opcode,
         inputs: Sequence[Value],
         dtype: DType,
         detail: Any = None,
@@ -119,7 +119,7 @@ class ProgramBuilder:
             operands = operands[::-1]
         if (found := self._simplified(formula.name, *operands)) is not None:
             return self.cast(found, dtype)
-        found = self.pure(Kind.COMPUTE, operands, dtype, formula)
+        found = self.pure(Opcode.COMPUTE, operands, dtype, formula)
         if dtype == int64 and formula.name in (*_PRESERVE_NONNEGATIVE, "max"):
             found.is_nonnegative = (any if formula.name == "max" else all)(x.is_nonnegative for x in operands)
             if formula.name == "multiply" and (operands[1].constant or 0) > MAX_FACTOR:
@@ -165,7 +165,7 @@ class ProgramBuilder:
             return x
         if x.constant is not None:
             return constant(x.constant, dtype)
-        found = self.pure(Kind.COMPUTE, [x], dtype, CAST)
+        found = self.pure(Opcode.COMPUTE, [x], dtype, CAST)
         found.is_nonnegative = dtype == int64 and x.dtype.kind in "bu" and x.dtype.itemsize < 8
         return found
 
@@ -181,7 +181,7 @@ class ProgramBuilder:
             registers.append(self.step(step, [registers[k] for k in step.registers]))
         return registers[result]
 
-    def step(self, step: Step, operands: Sequence[Value]) -> Value:
+    def step(self, step: FormulaStep, operands: Sequence[Value]) -> Value:
         if step.formula is CAST:
             return self.cast(operands[0], step.dtype)
         return self.compute(step.formula, [*map(self.cast, operands, step.operand_dtypes)], step.dtype)
@@ -220,22 +220,24 @@ class ProgramBuilder:
         if mode == CLAMP and size is ONE:
             return ZERO
         if not isinstance(mode, Failure):
-            return i if i.is_nonnegative and mode != CLAMP else self.pure(Kind.INDEX, [i, size], int64, mode)
+            return (
+                i if i.is_nonnegative and mode != CLAMP else self.pure(Opcode.INDEX, [i, size], int64, mode)
+            )
         if i.constant is not None and size.constant is not None and i.constant < size.constant:
             return i
-        if (found := self._known(key := (Kind.INDEX, i, size))) is None:
-            found = self.block.known[key] = self.single(Kind.INDEX, [i, size], int64, mode)
+        if (found := self._known(key := (Opcode.INDEX, i, size))) is None:
+            found = self.block.known[key] = self.single(Opcode.INDEX, [i, size], int64, mode)
             found.is_nonnegative = True
         return i if i.is_nonnegative else found
 
     def check(self, fails: Value, failure: Failure, *operands: Any) -> None:
-        if fails is not FALSE and self._known(key := (Kind.CHECK, fails)) is None:
+        if fails is not FALSE and self._known(key := (Opcode.CHECK, fails)) is None:
             self.block.known[key] = fails
-            self.emit(Kind.CHECK, [fails, *operands], [], failure)
+            self.emit(Opcode.CHECK, [fails, *operands], [], failure)
 
     def load(self, pointer: Value, index: Value, owners: Any = frozenset()) -> Value:
         if (pointer, index) not in self._loads:
-            self._loads[pointer, index] = self.single(Kind.LOAD, [pointer, index], pointer.dtype, owners)
+            self._loads[pointer, index] = self.single(Opcode.LOAD, [pointer, index], pointer.dtype, owners)
         return self._loads[pointer, index]
 
     def store(self, pointer: Value, index: Value, value: Any, owners: Any = frozenset()) -> None:
@@ -249,22 +251,22 @@ class ProgramBuilder:
         elif value.is_from("subtract") and old is value.op.inputs[0]:
             self.add_to(pointer, index, self.call(scalar_ops.negative, value.op.inputs[1]), owners)
         else:
-            self.emit(Kind.STORE, [pointer, index, value], [], owners)
+            self.emit(Opcode.STORE, [pointer, index, value], [], owners)
 
     def add_to(self, pointer: Value, index: Value, value: Value, owners: Any = frozenset()) -> None:
-        self.emit(Kind.ADD_TO, [pointer, index, self.cast(value, pointer.dtype)], [], owners)
+        self.emit(Opcode.ADD_TO, [pointer, index, self.cast(value, pointer.dtype)], [], owners)
 
     def allocate(self, size: Any, dtype: DType, alias_set: AliasSet | None = None) -> Value:
         pointer = Value(dtype, self.block, alias_set or AliasSet())
-        self.emit(Kind.ALLOCATE, [size], [pointer], AllocationSite())
+        self.emit(Opcode.ALLOCATE, [size], [pointer], AllocationSite())
         return pointer
 
     def pointer(self, address: Value, dtype: DType, alias_set: AliasSet) -> Value:
-        return self.pure(Kind.POINTER, [address], dtype, None, alias_set)
+        return self.pure(Opcode.POINTER, [address], dtype, None, alias_set)
 
     def address(self, pointer: Value) -> Value:
         """Return a pointer as an integer. A number is returned unchanged."""
-        return pointer if pointer.alias_set is None else self.pure(Kind.ADDRESS, [pointer], int64)
+        return pointer if pointer.alias_set is None else self.pure(Opcode.ADDRESS, [pointer], int64)
 
     # Control
 
@@ -299,12 +301,12 @@ class ProgramBuilder:
                 x.alias_set.merge(y.alias_set)
         blocks[0].results, blocks[1].results = [x for x, _ in pairs], [y for _, y in pairs]
         if outputs or any(block.ops for block in blocks):
-            self.compound(Kind.IF, [condition], outputs, blocks)
+            self.compound(Opcode.IF, [condition], outputs, blocks)
         return found
 
     def compound(
         self,
-        kind: Kind,
+        kind: Opcode,
         inputs: Sequence[Value],
         outputs: list[Value],
         blocks: list[Block],
@@ -355,6 +357,6 @@ class LoopBuilder:
             assert x.dtype == y.dtype, (x.dtype, y.dtype)
             if x.alias_set:
                 x.alias_set.merge(y.alias_set)
-        b.compound(Kind.LOOP, self._inputs, outputs, [body], self.info)
+        b.compound(Opcode.LOOP, self._inputs, outputs, [body], self.info)
         stays = [continues is TRUE, *(x is y for x, y in zip(body.parameters[1:], updates, strict=True))]
         return [x if same else y for same, x, y in zip(stays, self._inputs, outputs, strict=True)]

@@ -11,19 +11,19 @@ from collections.abc import Sequence
 
 from nbtensor._base.dtypes import int64
 from nbtensor._njit.builder import LoopBuilder
-from nbtensor._njit.program import ENDLESS, TRUE, ZERO, Kind, LoopInfo, Op, Program, Value
+from nbtensor._njit.program import ENDLESS, TRUE, ZERO, LoopInfo, LoopProgram, Op, Opcode, Value
 from nbtensor._njit.rewriting import Rewriter, pruned
 
 
 def _is_segmented(op: Op) -> bool:
-    return op.kind is Kind.LOOP and not op.block.depth and not op.detail.is_independent
+    return op.kind is Opcode.LOOP and not op.block.depth and not op.detail.is_independent
 
 
-def can_checkpoint(program: Program) -> bool:
+def can_checkpoint(program: LoopProgram) -> bool:
     return any(map(_is_segmented, program.body.walk()))
 
 
-def in_segments(program: Program) -> Program:
+def in_segments(program: LoopProgram) -> LoopProgram:
     return pruned(_Segmenting().program(program))
 
 
@@ -35,7 +35,7 @@ class _Segmenting(Rewriter):
         segments = LoopBuilder(b, b.select(count > 0, ENDLESS, 0), LoopInfo(is_checkpointed=True))
         with b.within(segments.body):
             done, *initials = map(segments.carry, (ZERO, *inputs[1:]))
-            steps = LoopBuilder(b, b.single(Kind.RUNTIME, [count - done], int64, "begin_segment"))
+            steps = LoopBuilder(b, b.single(Opcode.RUNTIME, [count - done], int64, "begin_segment"))
             with b.within(steps.body):
                 steps.carry(TRUE)
                 self.values |= zip(
@@ -43,9 +43,9 @@ class _Segmenting(Rewriter):
                 )
                 self.values[old.parameters[0]].is_nonnegative = True
                 updates = self.block(old)
-                continues = updates[0] & b.equal(b.single(Kind.RUNTIME, [], int64, "is_full"), 0)
+                continues = updates[0] & b.equal(b.single(Opcode.RUNTIME, [], int64, "is_full"), 0)
             taken, is_unfinished, *finals = steps.close(continues, updates)
-            b.single(Kind.RUNTIME, [taken], int64, "end_segment")
+            b.single(Opcode.RUNTIME, [taken], int64, "end_segment")
             done = done + taken
             continues = is_unfinished & (done < count)
         return segments.close(continues, [done, *finals])[1:]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.builder import ProgramBuilder
-from nbtensor._njit.formulas import Step
-from nbtensor._njit.program import Block, Kind, Value, constant
+from nbtensor._njit.formulas import FormulaStep
+from nbtensor._njit.program import Block, Opcode, Value, constant
 from nbtensor._njit.rewriting import Rewriter
 
 # A branch with up to this many additions becomes branchless, which costs less than a misprediction.
@@ -23,7 +23,7 @@ class MaskedArithmetic:
     def add(self, x: Value, y: Value) -> Value:
         return x + y
 
-    def step(self, step: Step, operands: Sequence[Value], is_cotangent: Sequence[bool]) -> Value:
+    def step(self, step: FormulaStep, operands: Sequence[Value], is_cotangent: Sequence[bool]) -> Value:
         return self.b.step(step, operands)
 
     def emit_if(self, condition: Value, sides: list[Block]) -> Sequence[Value]:
@@ -59,7 +59,7 @@ class PlainArithmetic(MaskedArithmetic):
         (source, first), (other, second) = self._parts(x), self._parts(y)
         return self._product(source, first + second) if source is other else x + y
 
-    def step(self, step: Step, operands: Sequence[Value], is_cotangent: Sequence[bool]) -> Value:
+    def step(self, step: FormulaStep, operands: Sequence[Value], is_cotangent: Sequence[bool]) -> Value:
         name, dtype = step.formula.name, step.dtype
         if name not in ("chain", "chain_either", "chain_over", "negative", "where"):
             return super().step(step, operands, is_cotangent)
@@ -91,7 +91,7 @@ class PlainArithmetic(MaskedArithmetic):
 def _only_adds(block: Block) -> bool:
     """Return whether `block` has only a few additions and multiplications by constants."""
     return len(block.ops) <= MAX_BRANCHLESS_OPS and all(
-        op.kind is Kind.COMPUTE
+        op.kind is Opcode.COMPUTE
         and (op.detail.name == "add" or (op.detail.name == "multiply" and op.inputs[1].constant is not None))
         for op in block.ops
     )

@@ -14,9 +14,9 @@ from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import added_product
 from nbtensor._kernels.scalar.program import define
 from nbtensor._njit.callback import CALLBACK_ADDRESS
+from nbtensor._njit.codegen import CALLEE_WORDS, SharedTables, source_of
 from nbtensor._njit.launches import with_launches
-from nbtensor._njit.program import Program
-from nbtensor._njit.source import CALLEE_WORDS, SharedTables, source_of
+from nbtensor._njit.program import LoopProgram
 from nbtensor._njit.versioning import versioned
 from nbtensor._runtime import hints, native, workspace
 from nbtensor._runtime.jit import Function
@@ -34,7 +34,7 @@ class Executable:
     `words`, and then the initial arena from index `spare`.
     """
 
-    def __init__(self, programs: dict[str, Program], on_gpu: bool) -> None:
+    def __init__(self, programs: dict[str, LoopProgram], on_gpu: bool) -> None:
         self.tables = tables = SharedTables()
         self.sources: dict[str, str] = {}
         self.arguments: dict[str, struct.Struct] = {}

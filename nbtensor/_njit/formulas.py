@@ -19,7 +19,7 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import wrap
 from nbtensor._core.tracing import traced_by
 from nbtensor._ops.chain import flat
-from nbtensor._ops.elementwise import RECORDS, Elementwise
+from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.fused_rules import OpRecorder
 from nbtensor._ops.selection import where
 from nbtensor._ops.signatures import common
@@ -45,23 +45,23 @@ class Formula(NamedTuple):
 CAST = Formula("cast", "x", cheap=True)
 
 
-class Step(NamedTuple):
+class FormulaStep(NamedTuple):
     formula: Formula
     registers: tuple[int, ...]
     operand_dtypes: tuple[DType, ...]
     dtype: DType
 
 
-class Steps(NamedTuple):
+class FormulaSteps(NamedTuple):
     """A straight-line program. Its registers are the arguments, the constants, and then one for each step."""
 
     constants: tuple[Any, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[FormulaStep, ...]
     result: int
 
 
 @functools.cache
-def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Steps:
+def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> FormulaSteps:
     """Return the steps that `function` performs on scalars of these dtypes."""
     recorder = OpRecorder()
     with traced_by(None), observed_by(recorder):
@@ -72,21 +72,21 @@ def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Steps:
     constants = [*dict.fromkeys(x for op in recorder.ops for x in op.inputs if x not in known)]
     registers = {x: k for k, x in enumerate([*arguments, *constants, *produced])}
     steps = [_step(op, tuple(registers[x] for x in op.inputs)) for op in recorder.ops]
-    return Steps(tuple(x._array[()] for x in constants), tuple(steps), registers[result])
+    return FormulaSteps(tuple(x._array[()] for x in constants), tuple(steps), registers[result])
 
 
-def _step(op: Any, registers: tuple[int, ...]) -> Step:
+def _step(op: Any, registers: tuple[int, ...]) -> FormulaStep:
     if op.loop is None:
         if op.primitive.name not in ("astype", "copy"):
             raise TypeError(f"{op.primitive.name} has no compiled form")
-        return Step(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
+        return FormulaStep(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
     if not op.loop.compiles:
         raise TypeError(f"{op.primitive.name} has no compiled form")
     step, record = op.loop.program.steps[0], op.loop.op
     formula = Formula(
         record.name, step.expression, op.primitive, op.loop.ufunc, record.cheap, record.unvectorized
     )
-    return Step(formula, registers, step.operand_dtypes, step.dtype)
+    return FormulaStep(formula, registers, step.operand_dtypes, step.dtype)
 
 
 def rule_of(formula: Formula, position: int, operands: Sequence[Any], out: Any) -> tuple[Any, list[Any]]:
@@ -133,5 +133,3 @@ nan_larger = _choice(
 unordered_add = Elementwise(
     "add", {"f": "add_in_any_order(x, y)", "": "x + y"}, np.add, _unchanged, _unchanged, operator=operator.add
 )
-
-CHEAP = {"cast", *(name for name, op in RECORDS.items() if op.cheap), "max", "min"}

@@ -13,9 +13,9 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, int64, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.targets import kernels_for
+from nbtensor._njit.codegen import GPU_BLOCK
 from nbtensor._njit.executable import Executable, function_of
 from nbtensor._njit.memory import ArenaFull, CallMemory
-from nbtensor._njit.source import GPU_BLOCK
 from nbtensor._runtime import workspace
 from nbtensor._runtime.cuda import intrinsics
 from nbtensor._runtime.cuda import workspace as on_gpu

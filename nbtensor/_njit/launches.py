@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from nbtensor._base.dtypes import int64
 from nbtensor._njit.builder import INDEPENDENT
-from nbtensor._njit.program import ONE, SHARED, WRITES, ZERO, Block, Kind, Op, Program, Value, constant
-from nbtensor._njit.reductions import PartialReductions
+from nbtensor._njit.chunking import PartialReductions
+from nbtensor._njit.dependences import Dependences
+from nbtensor._njit.program import ONE, SHARED, WRITES, ZERO, Block, LoopProgram, Op, Opcode, Value, constant
 from nbtensor._njit.rewriting import Rewriter, pruned
-from nbtensor._njit.sharing import Dependences
 
 # Privatization trades memory, and the time to zero and sum the copies, for parallelism.
 MAX_COPIES = 16  # of one buffer
@@ -17,7 +17,7 @@ MAX_COPIED_ELEMENTS = 1 << 24  # in all copies together
 INNER_ITERATIONS = 32  # the trip count that the cost model assumes for a loop within an iteration
 
 
-def with_launches(program: Program, on_gpu: bool, saves: bool) -> Program:
+def with_launches(program: LoopProgram, on_gpu: bool, saves: bool) -> LoopProgram:
     """Replace parallel loops with launches.
 
     With `saves`, each chunk has its own local arrays rather than its thread's, because the reverse sweep
@@ -30,12 +30,12 @@ def with_launches(program: Program, on_gpu: bool, saves: bool) -> Program:
 
 
 def _is_parallel(op: Op) -> bool:
-    return op.kind is Kind.LOOP and op.detail.parallel is not None
+    return op.kind is Opcode.LOOP and op.detail.parallel is not None
 
 
 def is_work_for_one_thread(op: Op) -> bool:
     """Return whether `op` is a serial loop that accesses memory and contains no parallel loop."""
-    inner = [*op.blocks[0].walk()] if op.kind is Kind.LOOP and not _is_parallel(op) else []
+    inner = [*op.blocks[0].walk()] if op.kind is Opcode.LOOP and not _is_parallel(op) else []
     return any(x.reads or x.writes for x in inner) and not any(map(_is_parallel, inner))
 
 
@@ -46,10 +46,10 @@ class _Launching(Rewriter):
             body.parameters = [Value(int64, body, name=name) for name in ("task", "thread")]
             body.parameters[0].is_nonnegative = True
             task(*body.parameters)
-        b.compound(Kind.LAUNCH, [tasks], [], [body])
+        b.compound(Opcode.LAUNCH, [tasks], [], [body])
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
-        return [] if op.kind is Kind.WORK else super().op(op, inputs)
+        return [] if op.kind is Opcode.WORK else super().op(op, inputs)
 
     def _unless_racing(self, dependences: Dependences, tasks: Value) -> Value:
         """Return `tasks`, or at most one task if they could race with each other."""
@@ -64,7 +64,7 @@ class _OnPool(_Launching):
         super().__init__()
         self._saves = saves
 
-    def begin(self, old: Program, new: Program) -> None:
+    def begin(self, old: LoopProgram, new: LoopProgram) -> None:
         self._program = new
 
     def loop(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
@@ -92,7 +92,7 @@ class _OnPool(_Launching):
             def chunk(k: Value) -> None:
                 self.values[body.parameters[0]] = number = first + k
                 number.is_nonnegative = True
-                b.emit(Kind.RUNTIME, [number if self._saves else thread], [], "context")
+                b.emit(Opcode.RUNTIME, [number if self._saves else thread], [], "context")
                 self.block(body)
 
             first = chunks * task // tasks
@@ -110,7 +110,7 @@ class _OnPool(_Launching):
 
     def _affordable(self, body: Block, size: Value) -> Value:
         """Return how many tasks can have private copies of `size` elements, cheaply relative to the work."""
-        b, work = self.b, next(self.value(op.inputs[0]) for op in body.ops if op.kind is Kind.WORK)
+        b, work = self.b, next(self.value(op.inputs[0]) for op in body.ops if op.kind is Opcode.WORK)
         deepest = max(op.block.depth for op in body.walk()) - body.depth - 1
         affordable = b.minimum(work * INNER_ITERATIONS ** min(max(deepest, 0), 2), MAX_COPIED_ELEMENTS)
         return b.minimum(affordable // b.maximum(size, 1) + 1, MAX_COPIES)
@@ -122,7 +122,7 @@ class _OnPool(_Launching):
             if program.buffers[k].alias_set is pointer.alias_set:
                 is_it = b.equal(b.address(pointer), b.address(program.buffers[k]))
                 return b.branch(is_it, lambda: [program.sizes[k]], lambda: [self._size(pointer, k + 1)])[0]  # noqa: B023
-        return b.single(Kind.RUNTIME, [b.address(pointer)], int64, "block_size") // pointer.dtype.itemsize
+        return b.single(Opcode.RUNTIME, [b.address(pointer)], int64, "block_size") // pointer.dtype.itemsize
 
     def _own_copy(self, task: Value, shared: Value, copies: Value, size: Value) -> Value:
         """Return the task's zeroed private copy of `shared`. The first task adds to `shared` itself."""

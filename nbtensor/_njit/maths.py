@@ -9,16 +9,16 @@ from __future__ import annotations
 
 from nbtensor._kernels.scalar.cost import expression_cost
 from nbtensor._njit.formulas import unordered_add
-from nbtensor._njit.program import Block, Failure, Kind, Op, Program
-from nbtensor._njit.saving import frame_of
+from nbtensor._njit.program import Block, Failure, LoopProgram, Op, Opcode
+from nbtensor._njit.saving import enclosing_body
 from nbtensor._njit.versioning import linear_indices
 
 
-def choose_maths(program: Program) -> None:
+def choose_maths(program: LoopProgram) -> None:
     is_vectorized: dict[Block, bool] = {}
     for op in program.body.walk():
-        if op.kind is Kind.COMPUTE and op.detail.unvectorized:
-            if (body := frame_of(op.block)) not in is_vectorized:
+        if op.kind is Opcode.COMPUTE and op.detail.unvectorized:
+            if (body := enclosing_body(op.block)) not in is_vectorized:
                 is_vectorized[body] = body.owner is not None and _may_vectorize(body.owner)
             if not is_vectorized[body]:
                 op.detail = op.detail._replace(expression=op.detail.unvectorized)
@@ -29,11 +29,11 @@ def _may_vectorize(loop: Op) -> bool:
     (body,) = loop.blocks
     ops, unchecked = [*body.walk()], linear_indices(body)
     for op in ops:
-        if op.kind in (Kind.LOOP, Kind.ALLOCATE, Kind.PRODUCT) or (
+        if op.kind in (Opcode.LOOP, Opcode.ALLOCATE, Opcode.PRODUCT) or (
             isinstance(op.detail, Failure) and op not in unchecked
         ):
             return False
-        if op.kind is Kind.COMPUTE and not expression_cost(op.detail.expression).vectorizes:
+        if op.kind is Opcode.COMPUTE and not expression_cost(op.detail.expression).vectorizes:
             return False
     stores = {(*op.inputs[:2],) for op in ops if op.writes}
     written = {pointer for pointer, _ in stores}

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nbtensor._base.disturbances import no_fork
+from nbtensor._base.critical_sections import no_fork
 from nbtensor._base.dtypes import Array, DType, int64, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._njit.callback import running_calls
+from nbtensor._njit.chunking import MAX_CHUNKS
 from nbtensor._njit.executable import Executable
-from nbtensor._njit.reductions import MAX_CHUNKS
 from nbtensor._runtime import buffer_pool, scheduler, thread_pool, workspace
 from nbtensor._runtime.kernel import address
 from nbtensor._runtime.thread_count import get_num_threads

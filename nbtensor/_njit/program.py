@@ -25,7 +25,7 @@ building: ContextVar[Any] = ContextVar("nbtensor_builder")
 _numbers = itertools.count()
 
 
-class Kind(enum.Enum):
+class Opcode(enum.Enum):
     """What an op does. Each comment lists the op's inputs and then, after a semicolon, its `detail`."""
 
     COMPUTE = enum.auto()  # operands; a Formula
@@ -49,7 +49,7 @@ class Kind(enum.Enum):
 
 # Unchecked indexing: WRAP counts a negative index from the end, and CLAMP broadcasts an axis of size 1.
 WRAP, CLAMP = "wrap", "clamp"
-WRITES = (Kind.STORE, Kind.ADD_TO)
+WRITES = (Opcode.STORE, Opcode.ADD_TO)
 PRODUCT_A, PRODUCT_B, PRODUCT_C = 3, 7, 11  # the positions of the pointers among the inputs of a PRODUCT
 
 
@@ -141,7 +141,7 @@ class Value:
 
     def is_from(self, name: str) -> bool:
         """Return whether this is the result of the elementwise op `name`."""
-        return self.op is not None and self.op.kind is Kind.COMPUTE and self.op.detail.name == name
+        return self.op is not None and self.op.kind is Opcode.COMPUTE and self.op.detail.name == name
 
     def __bool__(self) -> bool:
         raise TypeError("this needs a constant, but gets a value that is known only when the function runs")
@@ -185,7 +185,7 @@ class Op:
     inputs are `(maximum trip count, *carried)`, and its outputs are `(actual trip count, *carried)`.
     """
 
-    kind: Kind
+    kind: Opcode
     inputs: list[Value]
     outputs: list[Value]
     detail: Any
@@ -201,14 +201,14 @@ class Op:
     @property
     def reads(self) -> list[Value]:
         """The pointers that this op reads through."""
-        if self.kind is Kind.PRODUCT:
+        if self.kind is Opcode.PRODUCT:
             return [self.inputs[PRODUCT_A], self.inputs[PRODUCT_B]]
-        return self.inputs[:1] if self.kind is Kind.LOAD else []
+        return self.inputs[:1] if self.kind is Opcode.LOAD else []
 
     @property
     def writes(self) -> list[Value]:
         """The pointers that this op writes through."""
-        if self.kind is Kind.PRODUCT:
+        if self.kind is Opcode.PRODUCT:
             return [self.inputs[PRODUCT_C]]
         return self.inputs[:1] if self.kind in WRITES else []
 
@@ -258,7 +258,7 @@ class ResultBuffer(NamedTuple):
 
 
 @dataclass(eq=False)
-class Program:
+class LoopProgram:
     """A function of `buffers` and of the scalars `numbers`. `sizes` has each buffer's number of elements."""
 
     body: Block

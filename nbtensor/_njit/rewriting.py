@@ -12,9 +12,9 @@ from nbtensor._njit.program import (
     AliasSet,
     Block,
     Failure,
-    Kind,
+    LoopProgram,
     Op,
-    Program,
+    Opcode,
     ResultBuffer,
     Value,
     linear_form,
@@ -30,8 +30,8 @@ class Rewriter:
     def __init__(self, b: ProgramBuilder | None = None, values: dict[Value, Value] | None = None) -> None:
         self.b, self.values = b or ProgramBuilder(), {} if values is None else values
 
-    def program(self, old: Program) -> Program:
-        new = Program(self.b.block)
+    def program(self, old: LoopProgram) -> LoopProgram:
+        new = LoopProgram(self.b.block)
         with self.b:
             new.buffers = [*map(self.parameter, old.buffers)]
             new.numbers = [*map(self.parameter, old.numbers)]
@@ -48,7 +48,7 @@ class Rewriter:
         new.is_nonnegative = old.is_nonnegative
         return new
 
-    def begin(self, old: Program, new: Program) -> None:
+    def begin(self, old: LoopProgram, new: LoopProgram) -> None:
         """Do nothing. A pass overrides this to add parameters before the body is copied."""
 
     def value(self, old: Value) -> Value:
@@ -77,24 +77,24 @@ class Rewriter:
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         b, kind = self.b, op.kind
-        if kind is Kind.COMPUTE:
+        if kind is Opcode.COMPUTE:
             if op.detail.name == "cast":
                 return [b.cast(inputs[0], op.outputs[0].dtype)]
             return [b.compute(op.detail, inputs, op.outputs[0].dtype)]
-        if kind is Kind.INDEX:
+        if kind is Opcode.INDEX:
             return [b.index(inputs[0], inputs[1], op.detail)]
-        if kind is Kind.LOAD:
+        if kind is Opcode.LOAD:
             return [b.load(inputs[0], inputs[1], op.detail)]
-        if kind is Kind.CHECK:
+        if kind is Opcode.CHECK:
             b.check(inputs[0], op.detail, *inputs[1:])
             return []
-        if kind is Kind.IF:
+        if kind is Opcode.IF:
             return self.branch(op, inputs[0])
-        if kind is Kind.LOOP:
+        if kind is Opcode.LOOP:
             return self.loop(op, inputs)
-        if kind in (Kind.POINTER, Kind.ADDRESS):
+        if kind in (Opcode.POINTER, Opcode.ADDRESS):
             return [b.pure(kind, inputs, op.outputs[0].dtype, None, op.outputs[0].alias_set)]
-        if kind is Kind.LAUNCH:
+        if kind is Opcode.LAUNCH:
             with b.within(body := Block(b.block, True)):
                 body.parameters = [*map(self.parameter, op.blocks[0].parameters)]
                 self.block(op.blocks[0])
@@ -143,27 +143,27 @@ class Rewriter:
         return sum((self.value(x) * factor for x, factor in terms.items()), ZERO)
 
 
-def simplified(program: Program) -> Program:
+def simplified(program: LoopProgram) -> LoopProgram:
     """Return a simplified copy. The second round works on the inner loops that the first has simplified."""
     for _ in range(2):
         program = Rewriter().program(pruned(program))
     return pruned(program)
 
 
-def with_live_pointers(program: Program) -> Program:
+def with_live_pointers(program: LoopProgram) -> LoopProgram:
     """Return a copy in which each allocation lists the loop-carried pointers that may point to its memory.
 
     At run time, the allocation reuses only a block that none of those pointers refers to.
     """
     program = Rewriter().program(program)
     for op in program.body.walk():
-        if op.kind is Kind.ALLOCATE:
+        if op.kind is Opcode.ALLOCATE:
             carried = [x for block in op.block.outward() for x in block.parameters]
             op.inputs += [x for x in carried if x.alias_set is op.outputs[0].alias_set]
     return program
 
 
-def pruned(program: Program, read: Iterable[AliasSet] | None = ()) -> Program:
+def pruned(program: LoopProgram, read: Iterable[AliasSet] | None = ()) -> LoopProgram:
     """Eliminate dead code in place. Results, checks and the alias sets in `read` are live.
 
     With `read=None`, every write is live.
@@ -174,17 +174,17 @@ def pruned(program: Program, read: Iterable[AliasSet] | None = ()) -> Program:
 
 
 class _Liveness:
-    def __init__(self, program: Program, read: Iterable[AliasSet] | None) -> None:
+    def __init__(self, program: LoopProgram, read: Iterable[AliasSet] | None) -> None:
         self._live: set[Any] = set()
         self._writers: dict[AliasSet, list[Op]] = {}
         pending: list[Any] = [*program.sizes, *(read or ())]
         for pointer, shape in program.results:
             pending += pointer, pointer.alias_set, *shape
         for op in program.body.walk():
-            targets = op.outputs[:1] if op.kind is Kind.ALLOCATE else op.writes
+            targets = op.outputs[:1] if op.kind is Opcode.ALLOCATE else op.writes
             if targets and read is not None:
                 self._writers.setdefault(targets[0].alias_set, []).append(op)
-            elif targets or isinstance(op.detail, Failure) or op.kind is Kind.RUNTIME:
+            elif targets or isinstance(op.detail, Failure) or op.kind is Opcode.RUNTIME:
                 pending.append(op)
         while pending:
             if (x := pending.pop()) not in self._live:
@@ -196,24 +196,24 @@ class _Liveness:
             return self._writers.get(x, [])
         if isinstance(x, Op):
             own = [*x.inputs, *(pointer.alias_set for pointer in x.reads)]
-            if x.kind is Kind.LOOP:
+            if x.kind is Opcode.LOOP:
                 (body,) = x.blocks
-                own = [x.inputs[0], body.results[0], *(op for op in body.ops if op.kind is Kind.WORK)]
+                own = [x.inputs[0], body.results[0], *(op for op in body.ops if op.kind is Opcode.WORK)]
             return own if x.block.owner is None else [*own, x.block.owner]
         op = x.op or (x.block and x.block.owner)
-        if op is None or op.kind not in (Kind.IF, Kind.LOOP):
+        if op is None or op.kind not in (Opcode.IF, Opcode.LOOP):
             return [] if op is None else [op]
         k = (op.outputs if x.op else x.block.parameters).index(x)
-        return [op, *(block.results[k] for block in op.blocks), op.inputs[k if op.kind is Kind.LOOP else 0]]
+        return [op, *(block.results[k] for block in op.blocks), op.inputs[k if op.kind is Opcode.LOOP else 0]]
 
     def sweep(self, block: Block) -> None:
         live = self._live
         block.ops = [op for op in block.ops if op in live]
         block.known = {key: x for key, x in block.known.items() if key == "count"}
         for op in block.ops:
-            if op.kind is Kind.IF:
+            if op.kind is Opcode.IF:
                 kept = [k for k, x in enumerate(op.outputs) if x in live]
-            elif op.kind is Kind.LOOP:
+            elif op.kind is Opcode.LOOP:
                 (body,) = op.blocks
                 kept = [
                     k for k, x in enumerate(op.outputs) if not k or x in live or body.parameters[k] in live
@@ -222,12 +222,12 @@ class _Liveness:
                     [part[k] for k in kept] for part in (op.inputs, body.parameters)
                 )
             for inner in op.blocks:
-                if op.kind is not Kind.LAUNCH:
+                if op.kind is not Opcode.LAUNCH:
                     inner.results = [inner.results[k] for k in kept]
                 self.sweep(inner)
-            if op.kind in (Kind.IF, Kind.LOOP):
+            if op.kind in (Opcode.IF, Opcode.LOOP):
                 op.outputs = [op.outputs[k] for k in kept]
 
 
 def is_innermost(loop: Op) -> bool:
-    return not any(op.kind in (Kind.LOOP, Kind.LAUNCH) for op in loop.blocks[0].walk())
+    return not any(op.kind in (Opcode.LOOP, Opcode.LAUNCH) for op in loop.blocks[0].walk())

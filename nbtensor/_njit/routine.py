@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtensor._base.critical_sections import uninterrupted
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.disturbances import undisturbed
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._core.targets import kernels_for
@@ -20,13 +20,13 @@ from nbtensor._njit.batching import batched_program
 from nbtensor._njit.checkpoints import can_checkpoint, in_segments
 from nbtensor._njit.executable import Executable
 from nbtensor._njit.memory import ArenaFull, CallMemory, Located, OverBudget
-from nbtensor._njit.program import Program
+from nbtensor._njit.program import LoopProgram
 from nbtensor._njit.rewriting import with_live_pointers
 from nbtensor._njit.tangents import tangent_program
 from nbtensor._runtime import buffer_pool, native, progress
 
 Positions = tuple[int, ...]
-FIRST_ROOM = 1 << 20  # bytes for the local arrays and saved values of a GPU's threads, at first
+INITIAL_GPU_ARENA = 1 << 20  # bytes for the local arrays and saved values of a GPU's threads, at first
 
 
 class CompiledGradient(NamedTuple):
@@ -67,7 +67,7 @@ def _memoized(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def cached(self: Routine, *key: Hashable) -> Any:
         if (found := self.cache.get((method, key))) is None:
-            with undisturbed(), native.compiling, progress.reported():
+            with uninterrupted(), native.compiling, progress.reported():
                 found = self.cache.setdefault((method, key), method(self, *key))
         return found
 
@@ -75,11 +75,11 @@ def _memoized(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Routine:
-    def __init__(self, program: Program, device: str, budget: int) -> None:
+    def __init__(self, program: LoopProgram, device: str, budget: int) -> None:
         self.program, self.device, self.budget = program, device, budget
         self.written = analysis.written(program)
         self.cache: dict[Hashable, Any] = {}
-        self._on_gpu, self._arena_bytes = is_cuda(device), FIRST_ROOM
+        self._on_gpu, self._arena_bytes = is_cuda(device), INITIAL_GPU_ARENA
         self._last_stacks: dict[Any, int] = {}  # the bytes that the last call saved, by its arrays' sizes
         self._over_budget: Any = None  # the scalar arguments of the last call that needed checkpoints
 

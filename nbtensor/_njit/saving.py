@@ -16,8 +16,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nbtensor._njit.formulas import CHEAP, unordered_add
-from nbtensor._njit.program import WRITES, AliasSet, Block, Kind, Op, Program, Value
+from nbtensor._njit.program import WRITES, AliasSet, Block, LoopProgram, Op, Opcode, Value
 
 ASSUMED_TRIP_COUNT = 16  # the trip count that the cost model assumes for every loop
 
@@ -29,14 +28,14 @@ class SavingPlan(NamedTuple):
     reloaded: set[Op]
 
 
-def frame_of(block: Block) -> Block:
+def enclosing_body(block: Block) -> Block:
     """Return the body of the innermost loop that contains `block`, or else the body of the program."""
     return next(outer for outer in block.outward() if outer.is_body or outer.parent is None)
 
 
 def is_replayed(value: Value) -> bool:
     """Return whether the reverse sweep gets `value` by recomputing a checkpointed iteration."""
-    loop = frame_of(value.block).owner
+    loop = enclosing_body(value.block).owner
     return loop is not None and loop.detail.is_checkpointed and value.op is not None
 
 
@@ -45,15 +44,15 @@ def is_cheap(op: Op) -> bool:
 
     It must also give the same bits each time, or else the two sweeps could take different branches.
     """
-    if op.kind is Kind.COMPUTE:
-        return op.detail.name in CHEAP and op.detail.primitive is not unordered_add.primitive
-    return op.kind in (Kind.INDEX, Kind.POINTER)
+    if op.kind is Opcode.COMPUTE:
+        return op.detail.cheap
+    return op.kind in (Opcode.INDEX, Opcode.POINTER)
 
 
 class Timeline:
     """The order of a forward sweep's reads and writes, which shows whether memory may be overwritten."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: LoopProgram) -> None:
         self.positions: dict[Op, int] = {}  # the index of each op within its block
         self.writers: dict[AliasSet, list[Op]] = collections.defaultdict(list)
         self._times: dict[Op, int] = {}  # all ops within one loop have the same time
@@ -69,7 +68,7 @@ class Timeline:
                 self._first_reads.setdefault(pointer.alias_set, now)
             for pointer in op.writes:
                 self.writers[pointer.alias_set].append(op)
-            inner = [self._visit(part, now if op.kind is Kind.LOOP else time) for part in op.blocks]
+            inner = [self._visit(part, now if op.kind is Opcode.LOOP else time) for part in op.blocks]
             self._written[op] = {pointer.alias_set for pointer in op.writes}.union(*inner)
         return set().union(*map(self._written.__getitem__, block.ops))
 
@@ -97,7 +96,7 @@ def worth_restoring(timeline: Timeline, needs: dict[Value, int]) -> set[AliasSet
     """Return the overwritten alias sets that are read in deeper loops than they are written in."""
     found = set()
     for value in _operands(timeline, needs, None):
-        if (op := value.op) is not None and op.kind is Kind.LOAD:
+        if (op := value.op) is not None and op.kind is Opcode.LOAD:
             alias_set = op.inputs[0].alias_set
             depths = [writer.block.depth for writer in timeline.destructive(alias_set)]
             if timeline.is_overwritten(op, alias_set) and op.block.depth > max(depths, default=math.inf):
@@ -109,7 +108,7 @@ def plan(timeline: Timeline, needs: dict[Value, int], restored: set[AliasSet]) -
     """Choose what to save. `needs` maps each value to the position of the last op whose reverse uses it."""
     operands = _operands(timeline, needs, restored)
     saved = _minimum_cut([x for x in needs if x in operands], operands)
-    loads = [x.op for x, own in operands.items() if own is not None and x.op.kind is Kind.LOAD]
+    loads = [x.op for x, own in operands.items() if own is not None and x.op.kind is Opcode.LOAD]
     return SavingPlan(sorted(saved, key=lambda x: x.number), set(loads))
 
 
@@ -132,7 +131,7 @@ def _operands(
     heapq.heapify(pending)
     while pending:
         op = (value := heapq.heappop(pending)[1]).op
-        if op is not None and op.kind is Kind.LOAD:
+        if op is not None and op.kind is Opcode.LOAD:
             alias_set = op.inputs[0].alias_set
             is_repeatable = restored is None or not timeline.is_overwritten(op, alias_set)
             is_repeatable = is_repeatable or (

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from nbtensor._base.dtypes import DType, int64
 from nbtensor._njit.builder import ProgramBuilder
-from nbtensor._njit.program import PRIVATE, ZERO, AliasSet, Block, Kind, Op, Program, Value
-from nbtensor._njit.saving import frame_of
+from nbtensor._njit.program import PRIVATE, ZERO, AliasSet, Block, LoopProgram, Op, Opcode, Value
+from nbtensor._njit.saving import enclosing_body
 
 MAX_TRIP_COUNT = 1 << 44  # trip counts are clamped to this, so that a frame's size cannot overflow
 
@@ -58,10 +58,10 @@ class StackFrame:
         return b.pointer(at.address, dtype, self._slots[next(iter(self._slots))][1]), index
 
     def store(self, b: ProgramBuilder, value: Value, at: FrameCursor) -> None:
-        b.emit(Kind.STORE, [*self._element(b, value, at), b.address(value)], [], PRIVATE)
+        b.emit(Opcode.STORE, [*self._element(b, value, at), b.address(value)], [], PRIVATE)
 
     def load(self, b: ProgramBuilder, value: Value, at: FrameCursor) -> Value:
-        found = b.single(Kind.LOAD, self._element(b, value, at), _stored_as(value), PRIVATE)
+        found = b.single(Opcode.LOAD, self._element(b, value, at), _stored_as(value), PRIVATE)
         found.name, found.is_nonnegative = value.name, value.is_nonnegative
         return b.pointer(found, value.dtype, value.alias_set) if value.alias_set else found
 
@@ -78,18 +78,18 @@ def _order(value: Value) -> int:
 class Stack:
     """Lays out the frames, and inserts the ops that fill them into the forward sweep."""
 
-    def __init__(self, forward: Program, saved: Sequence[Value]) -> None:
+    def __init__(self, forward: LoopProgram, saved: Sequence[Value]) -> None:
         self.frames: dict[Block, StackFrame] = {}
         # The number of ops that were inserted at the start of each body.
         self.prologues: dict[Block, int] = {}
         self._saved: dict[Block, list[Value]] = collections.defaultdict(list)
         for value in saved:
-            self._saved[frame_of(value.block)].append(value)
-        bodies = [forward.body, *(op.blocks[0] for op in forward.body.walk() if op.kind is Kind.LOOP)]
+            self._saved[enclosing_body(value.block)].append(value)
+        bodies = [forward.body, *(op.blocks[0] for op in forward.body.walk() if op.kind is Opcode.LOOP)]
         for body in reversed(bodies):
             if self._saved[body]:
                 frame = self.frames[body] = StackFrame(body, self._saved[body])
-                outer = body.parent and frame_of(body.parent)
+                outer = body.parent and enclosing_body(body.parent)
                 if outer and not (outer.owner and outer.owner.detail.is_checkpointed):
                     self._saved[outer].append(frame.address)
         with ProgramBuilder(forward.body) as self._builder:
@@ -99,19 +99,19 @@ class Stack:
         with self._builder.refilling(block) as ops:
             at = self._start(block, at)
             for op in ops:
-                self._op(op, self.frames.get(frame_of(block)), at)
+                self._op(op, self.frames.get(enclosing_body(block)), at)
 
     def _start(self, block: Block, at: FrameCursor | None) -> FrameCursor | None:
         b, frame, loop = self._builder, self.frames.get(block), block.owner
         if frame is not None:
             if loop is None:
-                b.emit(Kind.RESERVE, [frame.width], [frame.address])
-                b.single(Kind.RUNTIME, [frame.address], int64, "keep_frame")
+                b.emit(Opcode.RESERVE, [frame.width], [frame.address])
+                b.single(Opcode.RUNTIME, [frame.address], int64, "keep_frame")
                 at = FrameCursor(frame.address)
             elif frame.link is None:
                 at = FrameCursor(frame.address, loop.inputs[0], block.parameters[0])
             else:
-                at = FrameCursor(b.single(Kind.RESERVE, [frame.width]))
+                at = FrameCursor(b.single(Opcode.RESERVE, [frame.width]))
                 loop.inputs.append(ZERO)
                 block.parameters.append(frame.link)
                 block.results.append(at.address)
@@ -124,7 +124,7 @@ class Stack:
     def _op(self, op: Op, frame: StackFrame | None, at: FrameCursor | None) -> None:
         b, inner = self._builder, self.frames.get(op.blocks[0]) if op.blocks else None
         if inner is not None and inner.link is None:
-            b.emit(Kind.RESERVE, [b.minimum(op.inputs[0], MAX_TRIP_COUNT) * inner.width], [inner.address])
+            b.emit(Opcode.RESERVE, [b.minimum(op.inputs[0], MAX_TRIP_COUNT) * inner.width], [inner.address])
             self._save([inner.address], frame, at)
         for block in op.blocks:
             self._fill(block, at)

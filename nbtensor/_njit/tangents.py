@@ -18,9 +18,9 @@ from nbtensor._njit.program import (
     WRITES,
     AliasSet,
     Block,
-    Kind,
+    LoopProgram,
     Op,
-    Program,
+    Opcode,
     ResultBuffer,
     Value,
     constant,
@@ -91,13 +91,13 @@ class Shadowing(Rewriter):
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         # The null pointer of an unassigned array.
-        if op.kind is Kind.POINTER and self.has_shadow(op.outputs[0]):
+        if op.kind is Opcode.POINTER and self.has_shadow(op.outputs[0]):
             shadow = self.new_shadow(op.outputs[0])
             self.shadows[op.outputs[0]] = self.b.pointer(inputs[0], shadow.dtype, shadow.alias_set)
         return super().op(op, inputs)
 
 
-def tangent_program(program: Program, positions: Sequence[int]) -> Program:
+def tangent_program(program: LoopProgram, positions: Sequence[int]) -> LoopProgram:
     """Return a program that also takes a tangent for each buffer at `positions`.
 
     Its results are the tangents of the float results of `program`.
@@ -121,7 +121,7 @@ class _Tangents(Shadowing):
         super().__init__(active)
         self._positions = positions
 
-    def begin(self, old: Program, new: Program) -> None:
+    def begin(self, old: LoopProgram, new: LoopProgram) -> None:
         for k in self._positions:
             new.buffers.append(self.new_shadow(old.buffers[k]))
             new.sizes.append(new.sizes[k])
@@ -139,15 +139,15 @@ class _Tangents(Shadowing):
 
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         b, kind, found = self.b, op.kind, super().op(op, inputs)
-        if kind is Kind.COMPUTE and self.has_shadow(op.outputs[0]):
+        if kind is Opcode.COMPUTE and self.has_shadow(op.outputs[0]):
             self.shadows[op.outputs[0]] = self._jvp(op, inputs, found[0])
-        elif kind is Kind.ALLOCATE and self.has_shadow(old := op.outputs[0]):
+        elif kind is Opcode.ALLOCATE and self.has_shadow(old := op.outputs[0]):
             self.shadows[old] = b.allocate(inputs[0], old.dtype, self.new_shadow(old).alias_set)
-        elif kind is Kind.LOAD and self.has_shadow(op.inputs[0]):
+        elif kind is Opcode.LOAD and self.has_shadow(op.inputs[0]):
             self.shadows[op.outputs[0]] = b.load(self.shadow(op.inputs[0]), inputs[1], op.detail)
-        elif kind in WRITES and self.has_shadow(op.inputs[0 if kind is Kind.STORE else 2]):
+        elif kind in WRITES and self.has_shadow(op.inputs[0 if kind is Opcode.STORE else 2]):
             b.emit(kind, [self.shadow(op.inputs[0]), inputs[1], self.shadow(op.inputs[2])], [], op.detail)
-        elif kind is Kind.PRODUCT:
+        elif kind is Opcode.PRODUCT:
             for k in (PRODUCT_A, PRODUCT_B):
                 if self.has_shadow(op.inputs[k]):
                     operands = list(inputs)

@@ -17,13 +17,24 @@ from typing import Any, NamedTuple
 from nbtensor._base.dtypes import int64, uint64
 from nbtensor._njit.builder import LoopBuilder
 from nbtensor._njit.formulas import unordered_add
-from nbtensor._njit.program import ENDLESS, ONE, ZERO, Block, Kind, Op, Program, Value, constant, linear_form
+from nbtensor._njit.program import (
+    ENDLESS,
+    ONE,
+    ZERO,
+    Block,
+    LoopProgram,
+    Op,
+    Opcode,
+    Value,
+    constant,
+    linear_form,
+)
 from nbtensor._njit.rewriting import Rewriter, is_innermost, pruned
 
 MAX_DELAY = 4  # in iterations, each of which costs a delayed addition one more register
 
 
-def versioned(program: Program) -> Program:
+def versioned(program: LoopProgram) -> LoopProgram:
     return pruned(_Versioning().program(program), None)
 
 
@@ -63,7 +74,7 @@ class _AtOneIteration(Rewriter):
             return self._outer.value(old)
         if old not in self.values:
             inputs = self.each(old.op.inputs)
-            self.values[old] = inputs[0] if old.op.kind is Kind.INDEX else self.op(old.op, inputs)[0]
+            self.values[old] = inputs[0] if old.op.kind is Opcode.INDEX else self.op(old.op, inputs)[0]
         return self.values[old]
 
 
@@ -72,10 +83,10 @@ def linear_indices(body: Block) -> list[Op]:
     degrees, found = {body.parameters[0]: 1}, []
     for op in body.ops:
         own = [degrees.get(x, 2) if body.holds(x) else 0 for x in op.inputs]
-        if op.kind is Kind.INDEX and own[0] < 2 and not own[1]:
+        if op.kind is Opcode.INDEX and own[0] < 2 and not own[1]:
             found.append(op)
             degrees[op.outputs[0]] = own[0]
-        elif op.kind is Kind.COMPUTE and op.outputs[0].dtype == int64:
+        elif op.kind is Opcode.COMPUTE and op.outputs[0].dtype == int64:
             join: Any = {"add": max, "subtract": max, "negative": max, "multiply": sum}.get(op.detail.name)
             degrees[op.outputs[0]] = join(own) if join else 2
     return found
@@ -84,11 +95,13 @@ def linear_indices(body: Block) -> list[Op]:
 def _accumulated(body: Block) -> dict[Value, list[Value]]:
     """Return the shadow buffers that are only added to, each with the other pointers that may alias it."""
     ops = [*body.walk()]
-    if any(op.kind is Kind.PRODUCT for op in ops):
+    if any(op.kind is Opcode.PRODUCT for op in ops):
         return {}
-    others = [*dict.fromkeys(op.inputs[0] for op in ops if op.kind in (Kind.LOAD, Kind.STORE))]
+    others = [*dict.fromkeys(op.inputs[0] for op in ops if op.kind in (Opcode.LOAD, Opcode.STORE))]
     added = [
-        op.inputs[0] for op in body.ops if op.kind is Kind.ADD_TO and op.inputs[0].alias_set.holds_cotangents
+        op.inputs[0]
+        for op in body.ops
+        if op.kind is Opcode.ADD_TO and op.inputs[0].alias_set.holds_cotangents
     ]
     found = {x: [y for y in others if y.alias_set is x.alias_set] for x in added}
     return {x: own for x, own in found.items() if x not in own and not any(map(body.holds, (x, *own)))}
@@ -114,7 +127,7 @@ class _FastVersion(Rewriter):
     def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
         if op in self._indices:
             return inputs[:1]
-        if op.kind is Kind.ADD_TO and op.inputs[0] in self._accumulated and self.b.block is self._loop.body:
+        if op.kind is Opcode.ADD_TO and op.inputs[0] in self._accumulated and self.b.block is self._loop.body:
             terms = linear_form(inputs[1])
             offset, step = terms.pop(ONE, 0), terms.pop(self._loop.counter, 0)
             if abs(step) <= 1 and not any(map(self._loop.body.holds, terms)):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, is_tracked
 from nbtensor._ops.chain import chain, chain_over, flat
@@ -175,7 +175,7 @@ def pow(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     (base, exponent), loop = POW.bind((base, y))
     if loop.program.dtype.kind == "i" and exponent.size:
         message = "pow: integers cannot be raised to negative integer powers; convert to a float type"
-        check((exponent.min() if exponent.ndim else exponent) < 0, refusal(ValueError, message))
+        check((exponent.min() if exponent.ndim else exponent) < 0, raiser(ValueError, message))
     return POW(x, y, out=out)
 
 

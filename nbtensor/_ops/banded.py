@@ -10,7 +10,7 @@ import numpy as np
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, apply_several, check, refusal
+from nbtensor._core.apply import apply, apply_several, check, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._ops.creation import arange, zeros_like
@@ -77,7 +77,7 @@ _BANDED: Primitive = Primitive(
 
 def _solution(system: System, below: int, above: int, op: str) -> Tensor:
     factors, pivots, failures = apply_several(_FACTORS, system.a.detach(), below=below, above=above)
-    check(failures != 0, refusal(np.linalg.LinAlgError, f"{op}: a matrix is singular"))
+    check(failures != 0, raiser(np.linalg.LinAlgError, f"{op}: a matrix is singular"))
     rows = apply(_BANDED, system.a, system.b.mT, factors, pivots, below=below, above=above, transposed=False)
     return system.as_result(rows.mT)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import DType, Kind
+from nbtensor._base.dtypes import DType, OperandType
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
@@ -68,7 +68,7 @@ def _ldexp_expression() -> str:
     return f"x{factors}"
 
 
-def _ldexp_signature(number: Kind, exponent: Kind) -> list[DType]:
+def _ldexp_signature(number: OperandType, exponent: OperandType) -> list[DType]:
     dtype = ufunc_signature(np.ldexp, dtypes.float64 if isinstance(number, type) else number, exponent)[-1]
     return [dtype, dtypes.int64, dtype]
 
@@ -95,7 +95,7 @@ def ldexp(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tens
     return _LDEXP.binary(x, y, out)
 
 
-def _exponent_signature(kind: Kind) -> list[DType]:
+def _exponent_signature(kind: OperandType) -> list[DType]:
     """Compute in float64, where the subnormals of narrower floats are normal numbers."""
     real_floating(kind)
     return [dtypes.float64, dtypes.int32]

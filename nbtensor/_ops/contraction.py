@@ -85,7 +85,9 @@ def _forward(left: str, right: str) -> Callable[..., Array]:
             if summed < 0:
                 if pairs < tuning.small_size:
                     return quiet().run(np.multiply, x[:, None] if gives_matrix else x, y)
-            elif pairs < tuning.shared_products[0] * (depth := x.shape[summed]) and depth < tuning.small_size:
+            elif (
+                pairs < tuning.parallel_products[0] * (depth := x.shape[summed]) and depth < tuning.small_size
+            ):
                 # `dot` is quicker to call than `matmul`. But it copies a sliced matrix, and it treats a sum
                 # of one term as a scaling, which it skips if the factor is zero, so that a NaN is lost.
                 is_sliced = (

@@ -11,8 +11,8 @@ from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import Array
 from nbtensor._core import targets
-from nbtensor._core.apply import apply, node_of, noted
-from nbtensor._core.mode import ambient
+from nbtensor._core.apply import apply, node_of, record_result
+from nbtensor._core.mode import current_mode
 from nbtensor._core.node import Node
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, alias, as_tensor, is_tracked, storage_of, untraced, wrap
@@ -177,7 +177,7 @@ def _copied_in(x: Tensor, axes: shapes.Shape) -> Tensor:
 
 
 def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
-    trace, watching, _ = ambient()
+    trace, watching, _ = current_mode()
     if trace is None and device is CPU is x._device:
         result = untraced(cpu.elementwise.copy(x._array, dtype))
         if x._node is None and x._base is None and not watching:
@@ -186,7 +186,7 @@ def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
         return apply(_COPY, x, dtype=dtype, device=device)
     else:
         result = wrap(targets.moved(x._array, dtype, device), device)
-    return noted(_COPY, result, (x,), {"dtype": dtype, "device": device})
+    return record_result(_COPY, result, (x,), {"dtype": dtype, "device": device})
 
 
 def to(x: Tensor, /, device: str) -> Tensor:

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.conversion import convert
@@ -64,7 +64,7 @@ def average(
     dtype = dtypes.promoted(dtypes.averaged(x.dtype), weights.dtype)
     weights = weights.astype(dtypes.computed(dtype), copy=False)
     total = sum(weights, axes, keepdims=keepdims)
-    check(total == 0, refusal(ZeroDivisionError, "average: the weights sum to zero"))
+    check(total == 0, raiser(ZeroDivisionError, "average: the weights sum to zero"))
     found = (sum(x * weights, axes, keepdims=keepdims) / total).astype(dtype, copy=False)
     return (found, broadcast_to(total, found.shape).astype(dtype)) if returned else found
 
@@ -103,7 +103,7 @@ def cov(
     rows = _variables(x, y, rowvar, dtype, device_of((x, y, fweights, aweights)), "cov")
     weights, importance = _weights(fweights, rows, "fweights"), _weights(aweights, rows, "aweights")
     if weights is not None:
-        check(weights != round(weights), refusal(TypeError, "cov: fweights must be whole numbers"))
+        check(weights != round(weights), raiser(TypeError, "cov: fweights must be whole numbers"))
     if importance is not None:
         weights = importance if weights is None else weights * importance
     return _covariance(rows, int(not bias) if ddof is None else ddof, weights, importance)
@@ -163,7 +163,7 @@ def _weights(given: TensorLike | None, rows: Tensor, name: str) -> Tensor | None
     weights = convert(as_tensor(given, "cov", rows.device), dtypes.float64, None, None, False, "cov")
     if weights.shape != rows.shape[1:]:
         raise RuntimeError(f"cov: {name} must have shape {rows.shape[1:]}, not {weights.shape}")
-    check(weights < 0, refusal(ValueError, f"cov: {name} cannot be negative"))
+    check(weights < 0, raiser(ValueError, f"cov: {name} cannot be negative"))
     return weights
 
 

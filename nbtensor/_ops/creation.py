@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from nbtensor._base import devices, dtypes, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core import targets
-from nbtensor._core.mode import TRACE, ambient
+from nbtensor._core.mode import TRACE, current_mode
 from nbtensor._core.state import TensorLike, as_tensor, is_tracked, untraced, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
@@ -48,7 +48,7 @@ def _dtype(dtype: DTypeLike | None, op: str) -> DType | None:
 
 def _is_host(device: str | None) -> bool:
     """Return whether a tensor for `device` is a plain NumPy array, outside any trace."""
-    return (device is None or device is devices.CPU) and ambient()[TRACE] is None
+    return (device is None or device is devices.CPU) and current_mode()[TRACE] is None
 
 
 def _new(data: Array, requires_grad: bool) -> Tensor:

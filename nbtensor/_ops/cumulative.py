@@ -13,7 +13,7 @@ from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import full, ones_like
 from nbtensor._ops.join import concat
-from nbtensor._ops.reducing import delivered
+from nbtensor._ops.reducing import store_if_out
 from nbtensor._ops.reduction import sum, total_dtype
 from nbtensor._ops.views import broadcast_to, flip, moveaxis, reshape, sliced
 
@@ -139,9 +139,10 @@ def _cumulative(
     result = apply(primitive, x, axis=axis, dtype=total_dtype(x, dtype, out, op) or dtypes.summed(x.dtype))
     if initial is not None:
         result = concat(
-            [full(shapes.collapsed(x.shape, (axis,)), initial, result.dtype, device=x.device), result], axis
+            [full(shapes.after_reduction(x.shape, (axis,)), initial, result.dtype, device=x.device), result],
+            axis,
         )
-    return delivered(result, out, op)
+    return store_if_out(result, out, op)
 
 
 def diff(
@@ -167,7 +168,7 @@ def diff(
         raise ValueError(f"diff: n cannot be negative, got {n}")
     if prepend is not None or append is not None:
         parts = as_tensors([part for part in (prepend, x, append) if part is not None], "diff")
-        edge = shapes.collapsed(x.shape, (axis,))
+        edge = shapes.after_reduction(x.shape, (axis,))
         x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     for _ in range(min(n, x.shape[axis])):
         after, before = sliced(x, axis, 1, None), sliced(x, axis, None, -1)

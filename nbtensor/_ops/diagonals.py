@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply
-from nbtensor._core.primitive import narrowing
+from nbtensor._core.primitive import slicing_primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import arange, zeros
 from nbtensor._ops.reduction import sum
 from nbtensor._ops.selection import where
-from nbtensor._ops.views import with_axes
+from nbtensor._ops.views import require_ndim
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -32,7 +32,7 @@ def _diagonal(_: Any, x: Array, *, key: int) -> Array:
     return shapes.restrided(corner, shape, strides)
 
 
-_DIAGONAL = narrowing("diagonal", _diagonal)
+_DIAGONAL = slicing_primitive("diagonal", _diagonal)
 
 
 def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
@@ -104,7 +104,7 @@ def triu(x: TensorLike, /, k: int = 0) -> Tensor:
 
 def matrices(x: TensorLike, op: str) -> Tensor:
     """Return `x` as a tensor, which must have at least two axes."""
-    return with_axes(x, 2, op)
+    return require_ndim(x, 2, op)
 
 
 @functools.lru_cache(maxsize=64)

@@ -15,10 +15,10 @@ from numpy import asarray
 
 from nbtensor._base import shapes
 from nbtensor._base.devices import CPU
-from nbtensor._base.dtypes import WEAK, Array, Kind
+from nbtensor._base.dtypes import WEAK, Array, OperandType
 from nbtensor._base.quiet import quiet
 from nbtensor._core.apply import node_for
-from nbtensor._core.mode import ambient
+from nbtensor._core.mode import current_mode
 from nbtensor._core.state import TensorState, as_tensor, storage_of, untraced
 from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from nbtensor._ops.elementwise import Elementwise
     from nbtensor._tensor import Tensor
 
-NUMBERS: dict[type, Kind] = {kind: kind for kind in WEAK} | {
+NUMBERS: dict[type, OperandType] = {kind: kind for kind in WEAK} | {
     kind: np.dtype(kind) for kind in (np.float32, np.float64, np.int32, np.int64, np.complex128)
 }
 """The kind, for type promotion, of each common type of number."""
@@ -38,7 +38,7 @@ def unary(op: Elementwise) -> Callable[..., Tensor]:
     loops, primitive = op.loops, op.primitive
 
     def run(x: Any, out: Tensor | None = None) -> Tensor:
-        trace, observed, recording = ambient()
+        trace, observed, recording = current_mode()
         if trace or observed or out is not None or not isinstance(x, TensorState) or x._device is not CPU:
             return op(x, out=out)
         a = x._array
@@ -62,7 +62,7 @@ def binary(op: Elementwise, general: Callable[[Any, Any, Any], Any]) -> Callable
     loops, primitive = op.loops, op.primitive
 
     def run(x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-        trace, observed, recording = ambient()
+        trace, observed, recording = current_mode()
         if trace or observed or out is not None:
             return general(x, y, out)
         try:
@@ -115,7 +115,7 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
     loops = op.loops
 
     def run(x: Tensor, y: Any) -> Tensor:
-        trace, observed, recording = ambient()
+        trace, observed, recording = current_mode()
         if trace or observed:
             return general(x, y, out=x)
         a: Any = x._array

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType
-from nbtensor._core.apply import apply, check, refusal
+from nbtensor._core.apply import apply, check, raiser
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, is_tracked
@@ -135,7 +135,7 @@ def _eig_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tensor
     left = inv(vectors).mT  # the left eigenvectors, whose norms are the eigenvalues' condition numbers
     message = "eig: a matrix has too few independent eigenvectors, and so has no gradient"
     check(
-        abs(left.detach()) > float(np.finfo(left.dtype).eps) ** -0.75, refusal(np.linalg.LinAlgError, message)
+        abs(left.detach()) > float(np.finfo(left.dtype).eps) ** -0.75, raiser(np.linalg.LinAlgError, message)
     )
     return left @ inner
 

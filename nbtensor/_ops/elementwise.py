@@ -10,11 +10,11 @@ import numpy as np
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
-from nbtensor._base.dtypes import WEAK, Array, DType, Kind
+from nbtensor._base.dtypes import WEAK, Array, DType, OperandType
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
-from nbtensor._core.targets import kernels_of, placed
+from nbtensor._core.targets import kernel_package, placed
 from nbtensor._core.tracing import tracing, tracing_with
 from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
 from nbtensor._ops import eager
@@ -102,7 +102,7 @@ class Elementwise:
         )
         self._widens, self._scalar_call, self._unmasked = widens, scalar_call, unmasked
         self._takes_complex = takes_complex or (isinstance(expression, dict) and "c" in expression)
-        self.loops: dict[tuple[Kind | None, ...], ElementwiseLoop] = {}
+        self.loops: dict[tuple[OperandType | None, ...], ElementwiseLoop] = {}
         self.unary = eager.unary(self)
         self.binary = eager.binary(self, lambda x, y, out: self(x, y, out=out))
         RECORDS.setdefault(name, self)
@@ -131,7 +131,7 @@ class Elementwise:
 
     def bind(self, values: Sequence[Any], out: Tensor | None = None) -> tuple[list[Tensor], ElementwiseLoop]:
         """Return the operands as tensors, and the loop for their dtypes."""
-        kinds: list[Kind] = []
+        kinds: list[OperandType] = []
         operands, device = list(values), device_of(values if out is None else (*values, out))
         for k, value in enumerate(values):
             if type(value) in WEAK:
@@ -147,11 +147,11 @@ class Elementwise:
                 operands[k] = wrap(placed(loop.number(k, values[k]), device), device)
         if not loop.compiles and is_cuda(device_of(operands)):
             what = "" if self.expression is None else " of complex numbers"
-            kernels_of(device_of(operands)).operands.unsupported(self.name + what)
+            kernel_package(device_of(operands)).operands.unsupported(self.name + what)
         shapes.broadcast(self.name, *[x._array.shape for x in operands])
         return operands, loop
 
-    def _resolve(self, kinds: tuple[Kind, ...]) -> ElementwiseLoop:
+    def _resolve(self, kinds: tuple[OperandType, ...]) -> ElementwiseLoop:
         """Build and cache the loop for these kinds, each a dtype or the type of a Python number."""
         given = tuple(map(np.dtype, kinds)) if all(isinstance(kind, type) for kind in kinds) else kinds
         try:
@@ -194,7 +194,7 @@ def evaluated(program: Program, *operands: Tensor) -> Tensor:
     if (trace := tracing_with(*operands)) is not None:
         return trace.evaluate(program, operands)
     device = operands[0].device
-    return wrap(kernels_of(device).elementwise.evaluate(program, [x._array for x in operands]), device)
+    return wrap(kernel_package(device).elementwise.evaluate(program, [x._array for x in operands]), device)
 
 
 def _forward(kernels: Any, *arrays: Array, loop: ElementwiseLoop) -> Array:

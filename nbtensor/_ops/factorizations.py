@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, check, refusal
+from nbtensor._core.apply import apply, check, raiser
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, is_tracked
@@ -48,7 +48,7 @@ def _stacked_shape(x: Array, *sizes: int) -> Shape:
 def _leading_columns(g: Tensor, count: int, op: str, option: str) -> Tensor:
     """Return the first `count` columns of the cotangent `g`, and raise if the others are not zero."""
     message = f"{op}: the extra columns that {option} adds are arbitrary, and have no gradient"
-    check(g[..., count:] != 0, refusal(RuntimeError, message))
+    check(g[..., count:] != 0, raiser(RuntimeError, message))
     return g[..., :count]
 
 

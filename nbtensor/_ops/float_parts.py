@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import Array, DType, Kind
+from nbtensor._base.dtypes import Array, DType, OperandType
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor
@@ -102,7 +102,7 @@ def _complex_from_parts(x: Array, y: Array) -> Array:
     return out
 
 
-def _complex_signature(*kinds: Kind) -> list[DType]:
+def _complex_signature(*kinds: OperandType) -> list[DType]:
     dtype = dtypes.computed(real_floating(*kinds)[0])
     return [dtype, dtype, np.result_type(dtype, 1j)]
 
@@ -118,7 +118,7 @@ from_parts = Elementwise(
 ).binary
 
 
-def _angle_signature(kind: Kind) -> list[DType]:
+def _angle_signature(kind: OperandType) -> list[DType]:
     return [dtype := floating(kind)[0], dtypes.real_of(dtype)]
 
 

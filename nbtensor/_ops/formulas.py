@@ -13,12 +13,12 @@ from nbtensor._ops.arithmetic import sign, subtract
 from nbtensor._ops.comparison import isinf
 from nbtensor._ops.cumulative import cumulative_sum, diff
 from nbtensor._ops.float_parts import conjugated
-from nbtensor._ops.join import joined
+from nbtensor._ops.join import concat_parts
 from nbtensor._ops.reduction import max, min
 from nbtensor._ops.rounding import ceil
 from nbtensor._ops.selection import where
 from nbtensor._ops.solvers import inv, solve
-from nbtensor._ops.views import moveaxis, with_axes
+from nbtensor._ops.views import moveaxis, require_ndim
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -31,7 +31,7 @@ def ptp(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Ten
 def ediff1d(x: TensorLike, /, to_end: TensorLike | None = None, to_begin: TensorLike | None = None) -> Tensor:
     x = as_tensor(x, "ediff1d", device_of((to_end, to_begin))).reshape(-1)
     parts = [part for part in (to_begin, x[1:] - x[:-1], to_end) if part is not None]
-    return joined(as_tensors(parts, "ediff1d"), None, x.dtype, "ediff1d")
+    return concat_parts(as_tensors(parts, "ediff1d"), None, x.dtype, "ediff1d")
 
 
 def unwrap(
@@ -52,12 +52,12 @@ def unwrap(
 
 def matvec(x: TensorLike, y: TensorLike, /) -> Tensor:
     x, y = as_tensors((x, y), "matvec")
-    return (with_axes(x, 2, "matvec") @ with_axes(y, 1, "matvec")[..., None])[..., 0]
+    return (require_ndim(x, 2, "matvec") @ require_ndim(y, 1, "matvec")[..., None])[..., 0]
 
 
 def vecmat(x: TensorLike, y: TensorLike, /) -> Tensor:
     x, y = as_tensors((x, y), "vecmat")
-    return (conjugated(with_axes(x, 1, "vecmat"))[..., None, :] @ with_axes(y, 2, "vecmat"))[..., 0, :]
+    return (conjugated(require_ndim(x, 1, "vecmat"))[..., None, :] @ require_ndim(y, 2, "vecmat"))[..., 0, :]
 
 
 def tensorinv(x: TensorLike, /, ind: int = 2) -> Tensor:

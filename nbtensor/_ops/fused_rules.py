@@ -89,7 +89,7 @@ def _has_nan(x: Any) -> bool:
     return x != x
 
 
-def elementwise_part(
+def apply_fused_rule(
     node: Any,
     position: int,
     g: Tensor,

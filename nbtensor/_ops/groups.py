@@ -19,7 +19,7 @@ from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing, totalling
 from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import full, zeros
-from nbtensor._ops.index import rechecked
+from nbtensor._ops.index import recheck_indices
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -128,7 +128,7 @@ def _squares_rule(g: Tensor, x: Tensor, ids: Tensor, size: int) -> Tensor:
 
 
 def _saved(ids: Tensor, size: int) -> Groups:
-    return Groups(rechecked([ids], (size,), 0)[0], size)
+    return Groups(recheck_indices([ids], (size,), 0)[0], size)
 
 
 def _matrix(kernels: Any, x: Array) -> Array:

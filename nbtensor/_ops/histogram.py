@@ -10,7 +10,7 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array, DType, float64, int64
 from nbtensor._core import targets
-from nbtensor._core.apply import apply, check, common_device, refusal
+from nbtensor._core.apply import apply, check, common_device, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors, device_of, wrap
 from nbtensor._ops.cumulative import diff
@@ -123,7 +123,7 @@ def _given_edges(x: Tensor, bins: Any) -> Tensor:
     edges = _vector(as_tensor(bins, "histogram", x.device), x, "histogram").copy()
     if not edges.size:
         raise ValueError("histogram: needs at least one edge")
-    check(~(edges[:-1] <= edges[1:]), refusal(ValueError, "histogram: edges must not decrease or be NaN"))
+    check(~(edges[:-1] <= edges[1:]), raiser(ValueError, "histogram: edges must not decrease or be NaN"))
     return edges
 
 
@@ -155,7 +155,7 @@ def digitize(x: TensorLike, bins: TensorLike, /, right: bool = False) -> Tensor:
     dtypes.require_real(x.dtype, "digitize")
     edges = _vector(edges, x, "digitize")
     rises, falls = (edges[:-1] <= edges[1:]).all(), (edges[:-1] >= edges[1:]).all()
-    check(~(rises | falls), refusal(ValueError, "digitize: the edges must be monotonic, with no NaN"))
+    check(~(rises | falls), raiser(ValueError, "digitize: the edges must be monotonic, with no NaN"))
     below = searchsorted(where(rises, edges, flip(edges)), x, "left" if right else "right")
     return where(rises, below, len(edges) - below)
 

@@ -22,12 +22,12 @@ from nbtensor._core.apply import apply, record
 from nbtensor._core.grad_mode import written_in_transform
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observed_by
-from nbtensor._core.primitive import Part, Primitive, narrowing
+from nbtensor._core.primitive import IndexedCotangent, Primitive, slicing_primitive
 from nbtensor._core.state import storage_of, wrap
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.creation import zeros
 from nbtensor._ops.float_parts import from_parts
-from nbtensor._ops.index import GATHER, rechecked
+from nbtensor._ops.index import GATHER, recheck_indices
 from nbtensor._ops.join import stack
 from nbtensor._ops.selection import where
 from nbtensor._runtime import kernel
@@ -74,7 +74,7 @@ def record_write(
     return record(_WRITE, base, [source, base, *indices], {"window": window, "axis": axis, "add": add})
 
 
-def catch_up(x: Tensor) -> None:
+def refresh_node(x: Tensor) -> None:
     """Bring the node of `x` up to date with the writes to its storage."""
     base, version = base_of(x), storage_of(x).version
     if base._node is None:
@@ -116,17 +116,17 @@ def _derived(view: Tensor, base: Tensor) -> Node | None:
     )
 
 
-_WINDOW = narrowing(
+_WINDOW = slicing_primitive(
     "view", lambda kernels, x, *, key: key.onto(x if x.flags.c_contiguous else kernels.elementwise.copy(x))
 )
 _GATHER_FLAT = Primitive(
     "view",
     lambda kernels, x, index: kernels.index.gather(kernels.elementwise.contiguous(x).reshape(-1), 0, [index]),
-    lambda g, index, shapes: Part(g, ((_WINDOW, {"key": _flat(shapes[0])}),), 0, [index]),
+    lambda g, index, shapes: IndexedCotangent(g, ((_WINDOW, {"key": _flat(shapes[0])}),), 0, [index]),
 )
 
 
-def through(window: Window, x: Tensor) -> Tensor:
+def window_view(window: Window, x: Tensor) -> Tensor:
     """Return the view of the contiguous tensor `x` that `window` describes."""
     return apply(_WINDOW, x, key=window)
 
@@ -139,11 +139,11 @@ def _written(
     window: Window,
     axis: int,
     add: bool,
-    spent: bool = False,
+    may_overwrite: bool = False,
 ) -> Array:
-    """Return `x` after the write. It is made on a copy, unless `x` is `spent` and may be overwritten."""
+    """Return `x` after the write, which is made on a copy unless `may_overwrite` is set."""
     values = kernels.elementwise.copy(source, x.dtype)
-    out = x if spent and x.flags.c_contiguous else kernels.elementwise.copy(x)
+    out = x if may_overwrite and x.flags.c_contiguous else kernels.elementwise.copy(x)
     if indices:
         kernels.index.scatter(window.onto(out), axis, indices, values, add)
     else:
@@ -173,7 +173,7 @@ def _source_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, ad
     region, stop = apply(_WINDOW, g, key=window), axis + len(indices)
     if not indices:
         return region.copy()
-    picked = apply(GATHER, region, *rechecked(indices, window.shape, axis), axis=axis)
+    picked = apply(GATHER, region, *recheck_indices(indices, window.shape, axis), axis=axis)
     if add:
         return picked
     winners = apply(_WINNERS, *indices, sizes=window.shape[axis:stop])

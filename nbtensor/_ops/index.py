@@ -12,7 +12,7 @@ from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, apply_several, check, common_device
-from nbtensor._core.primitive import Part, Primitive, like_first, narrowing
+from nbtensor._core.primitive import IndexedCotangent, Primitive, like_first, slicing_primitive
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, device_of, storage_of, wrap
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing
@@ -28,7 +28,7 @@ def _scatter_add(kernels: Any, x: Array, *indices: Array, axis: int, shape: Shap
     return kernels.index.added(np.zeros((), x.dtype), axis, indices, x, shape)
 
 
-def rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
+def recheck_indices(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
     """Check saved indices again before a kernel uses them, and return them.
 
     NumPy may have written to the memory of an exported array, and the fingerprint of a large one covers only
@@ -41,14 +41,14 @@ def rechecked(indices: list[Tensor], shape: Shape, axis: int) -> list[Tensor]:
 
 
 def _gathered_again(g: Tensor, indices: list[Tensor], axis: int) -> Tensor:
-    return apply(GATHER, g, *rechecked(indices, g.shape, axis), axis=axis)
+    return apply(GATHER, g, *recheck_indices(indices, g.shape, axis), axis=axis)
 
 
-SLICE = narrowing("getitem", lambda _, x, *, key: x[key])
+SLICE = slicing_primitive("getitem", lambda _, x, *, key: x[key])
 GATHER = Primitive(
     "getitem",
     lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
-    lambda g, indices, shapes, axis: Part(g, (), axis, rechecked(indices, shapes[0], axis)),
+    lambda g, indices, shapes, axis: IndexedCotangent(g, (), axis, recheck_indices(indices, shapes[0], axis)),
     tangent=lambda given, named: _gathered_again(given[0], named("indices"), named("axis")),
     shape=lambda x, *indices, axis: (
         indexing.gathered_shape(x.shape, axis, [k.shape for k in indices]),
@@ -139,7 +139,7 @@ def _plain_view(x: Tensor, key: Any) -> Tensor | None:
         return None
     try:
         return apply(SLICE, x, key=items if ... in items else (*items, ...))
-    except indexing.FAULTS:
+    except indexing.INDEX_ERRORS:
         return None
 
 
@@ -206,7 +206,7 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int | None = -1
             [4]])
     """
     x, index, axis = _along(x, indices, axis, "take_along_axis")
-    pairs = zip(shapes.collapsed(x.shape, (axis,)), index.shape, strict=False)
+    pairs = zip(shapes.after_reduction(x.shape, (axis,)), index.shape, strict=False)
     if index.ndim != x.ndim or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
         raise ValueError(
             f"take_along_axis: indices of shape {index.shape} do not fit {x.shape} along axis {axis}"
@@ -238,7 +238,7 @@ _INDEX_ADD = Primitive(
     "index_add",
     _index_add,
     lambda g: g,
-    lambda g, index, axis: apply(GATHER, g, *rechecked([index], g.shape, axis), axis=axis),
+    lambda g, index, axis: apply(GATHER, g, *recheck_indices([index], g.shape, axis), axis=axis),
     shape=like_first,
     lowering=_lower_index_add,
 )

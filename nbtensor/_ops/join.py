@@ -72,17 +72,17 @@ def concat(
     >>> nbt.concat([[1, 2], [3.5]])
     Tensor([1. , 2. , 3.5])
     """
-    return joined(parts_of(tensors, "concat"), axis, dtype, "concat")
+    return concat_parts(parts_of(tensors, "concat"), axis, dtype, "concat")
 
 
-def joined(parts: list[Tensor], axis: int | None, dtype: DTypeLike | None, op: str) -> Tensor:
+def concat_parts(parts: list[Tensor], axis: int | None, dtype: DTypeLike | None, op: str) -> Tensor:
     """Implement `concat`, naming `op` in errors."""
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
     axis = shapes.as_axis(axis, parts[0].ndim, op)
-    expected = shapes.collapsed(parts[0].shape, (axis,))
+    expected = shapes.after_reduction(parts[0].shape, (axis,))
     for part in parts:
-        if part.ndim != parts[0].ndim or shapes.collapsed(part.shape, (axis,)) != expected:
+        if part.ndim != parts[0].ndim or shapes.after_reduction(part.shape, (axis,)) != expected:
             raise ValueError(
                 f"{op}: shapes {parts[0].shape} and {part.shape} may differ only along axis {axis}"
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import apply, check, refusal
+from nbtensor._core.apply import apply, check, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.factorizations import svd
@@ -98,7 +98,7 @@ def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LeastS
     u, s, vh = (part.detach() for part in parts)
     check(
         ~(s < math.inf),
-        refusal(np.linalg.LinAlgError, "lstsq: a matrix is not finite, or its norm overflows"),
+        raiser(np.linalg.LinAlgError, "lstsq: a matrix is not finite, or its norm overflows"),
     )
     is_significant = s > rcond * s[..., :1]
     solution = apply(_SOLUTION, a, b, adjoint(vh) * where(is_significant, 1 / s, 0)[..., None, :], adjoint(u))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbtensor._base.dtypes import DType, Kind, bool_
+from nbtensor._base.dtypes import DType, OperandType, bool_
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.elementwise import Elementwise
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _boolean_signature(*kinds: Kind) -> list[DType]:
+def _boolean_signature(*kinds: OperandType) -> list[DType]:
     return [bool_] * (len(kinds) + 1)
 
 

@@ -44,7 +44,7 @@ class ElementwiseLoop:
         )
         self.numpy_cutoff_factor = 1
         if is_direct and op.memory_bound:
-            self.numpy_cutoff_factor = tuning.patience(program.steps[0].operand_dtypes[0])
+            self.numpy_cutoff_factor = tuning.numpy_cutoff_factor(program.steps[0].operand_dtypes[0])
         self.options = {"loop": self}  # the options of every autograd node that this loop records
         self.numbers: list[dict[Any, Array]] = [{} for _ in program.inputs]
         self.fused: dict[Any, Any] = {}  # the cache of `fused_rules`, by operand position
@@ -67,9 +67,9 @@ class ElementwiseLoop:
         return array
 
     def compute(self, kernels: Any, *arrays: Array) -> Array:
-        return kernels.elementwise.compute(self.program, self.ufunc, arrays, self.effort(arrays))
+        return kernels.elementwise.compute(self.program, self.ufunc, arrays, self.effective_size(arrays))
 
-    def effort(self, arrays: Sequence[Array]) -> int:
+    def effective_size(self, arrays: Sequence[Array]) -> int:
         """Return the size that is compared with the cutoff below which NumPy runs, or -1 with no kernel."""
         if not self.compiles:
             return -1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._core.apply import apply, apply_several, check, refusal
+from nbtensor._core.apply import apply, apply_several, check, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.creation import eye
@@ -117,7 +117,7 @@ def lu_solve(lu_and_piv: tuple[TensorLike, TensorLike], b: TensorLike, /, trans:
             f"got {pivots.dtype} of shape {pivots.shape}"
         )
     message = f"lu_solve: a pivot is out of range for {lu.shape[-1]} rows, which are counted from 0"
-    check((pivots < 0) | (pivots >= lu.shape[-1]), refusal(IndexError, message))
+    check((pivots < 0) | (pivots >= lu.shape[-1]), raiser(IndexError, message))
     check_nonsingular(lu, "lu_solve")
     return system.as_result(
         lu_solve_unchecked(conjugated(lu) if conjugates else lu, pivots, system.b, transposes)

@@ -8,7 +8,7 @@ from nbtensor._base import shapes
 from nbtensor._core.apply import apply
 from nbtensor._core.state import TensorLike, TensorState, as_tensors
 from nbtensor._ops.contraction import MATMUL, PRODUCTS, product_shape
-from nbtensor._ops.reducing import delivered
+from nbtensor._ops.reducing import store_if_out
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -41,4 +41,4 @@ def matmul(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Ten
         except ValueError:
             raise ValueError(f"matmul: the leading axes of {left} and {right} do not broadcast") from None
     product = apply(BY_RANKS[len(left) > 1][is_matrix], a, b)
-    return product if out is None else delivered(product, out, "matmul")
+    return product if out is None else store_if_out(product, out, "matmul")

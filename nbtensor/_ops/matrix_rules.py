@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor._core.apply import apply_several, check, refusal
+from nbtensor._core.apply import apply_several, check, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import is_tracked
 from nbtensor._ops.chain import chain_over
@@ -80,4 +80,4 @@ def check_phases(op: str, g: Tensor, vectors: Tensor) -> None:
             f"{op}: the phase of a complex vector is arbitrary, so a result that depends on it has no "
             "gradient; use the vectors through abs, or in products with their conjugates"
         )
-        check(abs(slopes) > math.sqrt(eps) * scale + ROUNDING * eps, refusal(RuntimeError, message))
+        check(abs(slopes) > math.sqrt(eps) * scale + ROUNDING * eps, raiser(RuntimeError, message))

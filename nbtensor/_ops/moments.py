@@ -25,7 +25,7 @@ from nbtensor._ops.reducing import (
     broadcast_along,
     broadcastable,
     count,
-    delivered,
+    store_if_out,
 )
 from nbtensor._ops.reduction import sum, total_dtype
 from nbtensor._ops.selection import where
@@ -72,7 +72,7 @@ def mean(
     if where is True:
         return _MEAN(x, axis, keepdims, out)
     result = _masked_mean(x, as_mask(where, x.shape, x.device, "mean"), axis, keepdims, "mean")
-    return delivered(result.astype(dtypes.averaged(x.dtype), copy=False), out, "mean")
+    return store_if_out(result.astype(dtypes.averaged(x.dtype), copy=False), out, "mean")
 
 
 def _masked_mean(x: Tensor, mask: Tensor, axis: Axes, keepdims: bool, op: str) -> Tensor:
@@ -145,10 +145,10 @@ def var(
     x, correction = moment_operand(x, dtype, "var"), either_correction(correction, ddof, "var")
     if where is True and x.dtype.kind == "c":
         parts = [_VAR(part, axis, keepdims, correction=correction) for part in (x.real, x.imag)]
-        return delivered(parts[0] + parts[1], out, "var")
+        return store_if_out(parts[0] + parts[1], out, "var")
     if where is True:
         return _VAR(x, axis, keepdims, out, correction=correction)
-    return delivered(_masked_variance(x, where, axis, keepdims, correction, "var"), out, "var")
+    return store_if_out(_masked_variance(x, where, axis, keepdims, correction, "var"), out, "var")
 
 
 _STD = Reduction(
@@ -185,10 +185,10 @@ def std(
     x, correction = moment_operand(x, dtype, "std"), either_correction(correction, ddof, "std")
     if where is True and x.dtype.kind == "c":
         parts = [_STD(part, axis, keepdims, correction=correction) for part in (x.real, x.imag)]
-        return delivered(hypot(*parts), out, "std")
+        return store_if_out(hypot(*parts), out, "std")
     if where is True:
         return _STD(x, axis, keepdims, out, correction=correction)
-    return delivered(_masked_variance(x, where, axis, keepdims, correction, "std"), out, "std")
+    return store_if_out(_masked_variance(x, where, axis, keepdims, correction, "std"), out, "std")
 
 
 def moment_operand(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:

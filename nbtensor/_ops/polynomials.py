@@ -15,7 +15,7 @@ from nbtensor._ops.data_types import finfo
 from nbtensor._ops.join import concat
 from nbtensor._ops.norm import vector_norm
 from nbtensor._ops.rank import pinv
-from nbtensor._ops.views import broadcast_to, flip, with_axes
+from nbtensor._ops.views import broadcast_to, flip, require_ndim
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -32,7 +32,7 @@ def polyval(p: TensorLike, x: TensorLike, /) -> Tensor:
     if isinstance(x, np.poly1d):
         raise TypeError("polyval: x must be numbers, not a polynomial")
     p, x = as_tensors((p, x), "polyval")
-    shapes.broadcast("polyval", with_axes(p, 1, "polyval").shape[1:], x.shape)
+    shapes.broadcast("polyval", require_ndim(p, 1, "polyval").shape[1:], x.shape)
     total = zeros_like(x)
     for coefficient in p:
         total = total * x + coefficient
@@ -73,7 +73,7 @@ def polymul(p: TensorLike, q: TensorLike, /) -> Tensor:
 
 
 def polyder(p: TensorLike, /, m: int = 1) -> Tensor:
-    (p,) = _vectors("polyder", with_axes(p, 1, "polyder"))
+    (p,) = _vectors("polyder", require_ndim(p, 1, "polyder"))
     for _ in range(as_count(m, "m", "polyder")):
         p = p[:-1] * arange(len(p) - 1, 0, -1, device=p.device)
     return p
@@ -100,7 +100,7 @@ def poly(roots: TensorLike, /) -> Tensor:
 
 
 def vander(x: TensorLike, /, N: int | None = None, increasing: bool = False) -> Tensor:
-    (x,) = _vectors("vander", with_axes(x, 1, "vander"))
+    (x,) = _vectors("vander", require_ndim(x, 1, "vander"))
     count = len(x) if N is None else as_count(N, "N", "vander")
     factors = broadcast_to(x[:, None], (len(x), max(count - 1, 0)))
     powers = cumulative_prod(factors, 1, dtype=dtypes.promoted(x.dtype, dtypes.int64), include_initial=True)

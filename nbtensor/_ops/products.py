@@ -82,7 +82,10 @@ def _contracted(x: Tensor, y: Tensor, left: Shape, right: Shape, op: str) -> Ten
     summed = [x.shape[axis] for axis in left]
     if summed != [y.shape[axis] for axis in right]:
         raise ValueError(f"{op}: axes {left} of shape {x.shape} do not match axes {right} of {y.shape}")
-    rows, columns = shapes.collapsed(x.shape, left, False), shapes.collapsed(y.shape, right, False)
+    rows, columns = (
+        shapes.after_reduction(x.shape, left, False),
+        shapes.after_reduction(y.shape, right, False),
+    )
     a = moveaxis(x, left, range(len(rows), x.ndim)).reshape(math.prod(rows), math.prod(summed))
     b = moveaxis(y, right, range(len(right))).reshape(math.prod(summed), math.prod(columns))
     return matmul(a, b).reshape(rows + columns)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.shapes import Axes
-from nbtensor._core.apply import check, common_device, refusal
+from nbtensor._core.apply import check, common_device, raiser
 from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._core.tracing import tracing
 from nbtensor._kernels.cpu import tuning
@@ -17,7 +17,7 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import full, zeros_like
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.join import concat
-from nbtensor._ops.reducing import count, delivered
+from nbtensor._ops.reducing import count, store_if_out
 from nbtensor._ops.reduction import sum
 from nbtensor._ops.rounding import ceil, floor, round
 from nbtensor._ops.search import lerp
@@ -167,12 +167,12 @@ def _quantile(
     if method not in _POSITIONS:
         raise ValueError(f"{op}: method must be one of {', '.join(map(repr, _POSITIONS))}, not {method!r}")
     whole = 100 if op.endswith("percentile") else 1
-    check(~((q >= 0) & (q <= whole)), refusal(ValueError, f"{op}: q must be from 0 to {whole}, not {{}}"), q)
+    check(~((q >= 0) & (q <= whole)), raiser(ValueError, f"{op}: q must be from 0 to {whole}, not {{}}"), q)
     q = q if whole == 1 else q / whole
-    shape = q.shape + shapes.collapsed(x.shape, axes, keepdims)
+    shape = q.shape + shapes.after_reduction(x.shape, axes, keepdims)
     dtype, size = dtypes.averaged(x.dtype), count(x.shape, axes)
     if not x.size:
-        return delivered(full(shape, math.nan, dtype, device=x.device), out, op)
+        return store_if_out(full(shape, math.nan, dtype, device=x.device), out, op)
     lines = moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, size)
     valid_counts = size - sum(isnan(lines), -1, keepdims=True)
     last = (valid_counts - 1).clip(0)
@@ -182,7 +182,7 @@ def _quantile(
     found = lerp(ends[:, : q.size], ends[:, q.size :], positions - below)
     if not op.startswith("nan"):
         found = where(valid_counts < size, math.nan, found)
-    return delivered(found.T.astype(dtype).reshape(shape), out, op)
+    return store_if_out(found.T.astype(dtype).reshape(shape), out, op)
 
 
 def _order_statistics(lines: Tensor, ranks: Tensor) -> Tensor:
@@ -192,10 +192,10 @@ def _order_statistics(lines: Tensor, ranks: Tensor) -> Tensor:
     within the bracket are sorted.
     """
     size = lines.shape[1]
-    if len(lines) == 1 and size > tuning.long_row and ranks.size and tracing() is None:
+    if len(lines) == 1 and size > tuning.long_sort_row and ranks.size and tracing() is None:
         line, first, last = lines[0], ranks.min().item(), ranks.max().item()
         count = min(SAMPLES, size // 2)
-        sample = sort(line.detach()[shapes.scattered(count, size)])
+        sample = sort(line.detach()[shapes.sample_positions(count, size)])
         margin = 2 * math.isqrt(count)  # at least four standard deviations of a rank in the sample
         start, stop = first * count // size - margin, last * count // size + margin
         under = line < sample[start] if start > 0 else zeros_like(line, bool)

@@ -11,7 +11,7 @@ import numpy as np
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
-from nbtensor._core.apply import apply, apply_several, check, refusal
+from nbtensor._core.apply import apply, apply_several, check, raiser
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._kernels import cpu
@@ -58,13 +58,13 @@ def _cofactors(kernels: Any, x: Array, determinant: Array) -> Array:
 
 def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> Tensor:
     message = "det: only its first derivative is available at a singular matrix"
-    check(~_is_invertible(determinant), refusal(NotImplementedError, message))
+    check(~_is_invertible(determinant), raiser(NotImplementedError, message))
     inverse = inv(x).mT
     # The two terms below cancel by Skeel's condition number, which ignores the scales of rows, or columns.
     a, b = abs(x.detach()), abs(inverse.detach()).mT
     by_rows, by_columns = matrix_norm(b @ a, ord=math.inf), matrix_norm(a @ b, ord=1)
     limit = 1 / (16 * np.finfo(x.dtype).eps)
-    check((by_rows > limit) & (by_columns > limit), refusal(NotImplementedError, message))
+    check((by_rows > limit) & (by_columns > limit), raiser(NotImplementedError, message))
     return sum(g * out, (-2, -1), keepdims=True) * inverse - out @ g.mT @ inverse
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import float64, int64
 from nbtensor._core import targets
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, as_tensor, wrap
 from nbtensor._ops.comparison import isnan
 from nbtensor._ops.creation import empty, ones, zeros
@@ -56,7 +56,7 @@ def rankdata(
     if not x.size:
         return empty(x.shape, dtype, device=x.device)
     if is_float and nan_policy == "raise":
-        check(isnan(x), refusal(ValueError, "rankdata: the input contains NaN"))
+        check(isnan(x), raiser(ValueError, "rankdata: the input contains NaN"))
     lines = moveaxis(x, axis, -1)
     ranks = _ranks(lines.reshape(-1, x.shape[axis]), method, dtype).reshape(lines.shape)
     if is_float:

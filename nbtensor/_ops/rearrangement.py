@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, TensorState, as_tensor, as_tensors
 from nbtensor._ops.comparison import isnan
 from nbtensor._ops.conversion import convert
@@ -79,7 +79,7 @@ def choose(index: TensorLike, choices: Sequence[TensorLike], /, mode: str = "rai
     if mode == "raise":
         check(
             (index < 0) | (index >= count),
-            refusal(ValueError, f"choose: indices must be from 0 to {count - 1}"),
+            raiser(ValueError, f"choose: indices must be from 0 to {count - 1}"),
         )
     return take_along_axis(table, (index % count if mode == "wrap" else index.clip(0, count - 1))[None], 0)[0]
 

@@ -15,7 +15,7 @@ from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core import targets
 from nbtensor._core.apply import apply, node_for
-from nbtensor._core.mode import ambient
+from nbtensor._core.mode import current_mode
 from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorLike, TensorState, as_target, as_tensor, untraced
 from nbtensor._kernels import cpu
@@ -88,7 +88,7 @@ class Reduction:
             return out if keepdims else out.squeeze(axes)
 
         def shape(x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> tuple[Shape, dtypes.DType]:
-            return shapes.collapsed(x.shape, axes, keepdims), self._result_dtype(x.dtype, options)
+            return shapes.after_reduction(x.shape, axes, keepdims), self._result_dtype(x.dtype, options)
 
         def lowered(trace: Any, x: Tensor, *, axes: Shape, keepdims: bool, **options: Any) -> Tensor | None:
             out = None
@@ -98,7 +98,7 @@ class Reduction:
                 out = definition.lower(trace, [x], axes, **options)
             return out if keepdims or out is None else out.squeeze(axes)
 
-        self.name, self.by_order = name, compares
+        self.name, self.compares = name, compares
         self._definition: Any = definition
         self._empty, self._linear, self._dtype = empty, linear, dtype
         self._small, self._tuned, self._kernel = small, tuned, kernel
@@ -110,16 +110,16 @@ class Reduction:
     ) -> Tensor:
         tensor: Any = x if isinstance(x, TensorState) else as_tensor(x, self.name)
         given = axis if axis is None or type(axis) is int else shapes.as_ints(axis, "axis", self.name)
-        trace, watching, recording = ambient()
+        trace, watching, recording = current_mode()
         if trace and (found := trace.reduced(self, tensor, given, keepdims, options)) is not None:
-            return delivered(found, out, self.name)
+            return store_if_out(found, out, self.name)
         a = tensor._array
         key = a.dtype, a.ndim, given, not keepdims, *options.values()
         axes, all_options, small, large = self._plans.get(key) or self._plan(key, options)
         if trace or watching or out is not None or tensor._device is not CPU or not a.size:
-            if self.by_order and not count(a.shape, axes):
+            if self.compares and not count(a.shape, axes):
                 raise ValueError(f"{self.name}: shape {a.shape} has no elements along axis {axis}")
-            return delivered(apply(self.primitive, tensor, **all_options), out, self.name)
+            return store_if_out(apply(self.primitive, tensor, **all_options), out, self.name)
         if small and a.size < tuning.small_size:
             data = quiet().run(small, a)
         else:
@@ -133,7 +133,7 @@ class Reduction:
     def _plan(self, key: tuple[Any, ...], options: dict[str, Any]) -> _Plan:
         source, ndim, axis, drops_axes = key[:4]
         axes, keepdims = shapes.as_axes(axis, ndim, self.name), not drops_axes
-        if self.by_order:
+        if self.compares:
             dtypes.require_real(source, self.name)
         if len(self._plans) >= MAX_PLANS:
             self._plans.clear()
@@ -173,7 +173,9 @@ class Reduction:
         return self._definition.run(kernels, [x], axes, **options)
 
     def _result_of_empty(self, kernels: Any, x: Array, axes: Shape, options: dict[str, Any]) -> Array:
-        out = targets.empty(shapes.collapsed(x.shape, axes), self._result_dtype(x.dtype, options), x.device)
+        out = targets.empty(
+            shapes.after_reduction(x.shape, axes), self._result_dtype(x.dtype, options), x.device
+        )
         if out.size:
             value = self._empty(**options) if callable(self._empty) else self._empty
             by_parts = self._linear and out.dtype.kind == "c"
@@ -197,17 +199,17 @@ class Reduction:
     ) -> Tensor:
         """Return the reduction, with `initial` combined into each result. `x` has already been masked."""
         if initial is None:
-            if self.by_order:
+            if self.compares:
                 raise ValueError(f"{self.name}: where needs initial, for a slice in which it picks nothing")
             return self(x, axis, keepdims, out, **options)
-        if self.by_order and not count(x.shape, shapes.as_axes(axis, x.ndim, self.name)):
+        if self.compares and not count(x.shape, shapes.as_axes(axis, x.ndim, self.name)):
             result, combine = x.sum(axis, x.dtype, keepdims=keepdims), add
         else:
             result = self(x, axis, keepdims, **options)
-        return delivered(combine(result, as_initial(initial, result, self.name)), out, self.name)
+        return store_if_out(combine(result, as_initial(initial, result, self.name)), out, self.name)
 
 
-def delivered(result: Tensor, out: Tensor | None, op: str) -> Tensor:
+def store_if_out(result: Tensor, out: Tensor | None, op: str) -> Tensor:
     """Return `result`, or if `out` is given, store the result there and return `out`."""
     return result if out is None else as_target(out, op)._store(result, op)
 
@@ -225,7 +227,7 @@ def position_kernel(largest: bool, skips_nan: bool = False) -> Callable[..., Arr
             return find(x, axes, largest)
         batch = x.shape[: x.ndim - len(axes)]
         rows = kernels.elementwise.contiguous(x).reshape((*batch, count(x.shape, axes)))
-        return find(rows, (len(batch),), largest).reshape(shapes.collapsed(x.shape, axes))
+        return find(rows, (len(batch),), largest).reshape(shapes.after_reduction(x.shape, axes))
 
     return kernel
 
@@ -237,7 +239,9 @@ def count(shape: Shape, axes: Shape) -> int:
 
 def with_kept_axes(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
     """Return a result or its cotangent as with `keepdims`, so that it broadcasts to the input's `shape`."""
-    return reduced if reduced._array.ndim == len(shape) else reduced.reshape(shapes.collapsed(shape, axes))
+    return (
+        reduced if reduced._array.ndim == len(shape) else reduced.reshape(shapes.after_reduction(shape, axes))
+    )
 
 
 def broadcastable(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
@@ -247,7 +251,7 @@ def broadcastable(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
 
 def broadcast_along(g: Array, shape: Shape, axes: Shape) -> Array:
     """Return a read-only view that broadcasts the reduced array `g` along `axes`, to `shape`."""
-    g = g.reshape(shapes.collapsed(shape, axes))
+    g = g.reshape(shapes.after_reduction(shape, axes))
     # The quick way, below, needs an array that exports a contiguous buffer.
     if type(g) is not np.ndarray or not g.flags.c_contiguous or g.dtype.kind == "V":
         return np.broadcast_to(g, shape)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.shapes import Axes
-from nbtensor._core.apply import apply, check, common_device, refusal
+from nbtensor._core.apply import apply, check, common_device, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors, device_of
 from nbtensor._core.targets import kernels_for
@@ -144,7 +144,7 @@ def interp(
     )
     fp = fp.astype(dtypes.computed(dtype), copy=False)
     unsorted = "interp: xp must be in ascending order, with no NaN; sort xp and fp together"
-    check(~(xp[1:] >= xp[:-1]), refusal(ValueError, unsorted))
+    check(~(xp[1:] >= xp[:-1]), raiser(ValueError, unsorted))
     below = searchsorted(xp[1:-1], x, "right")
     above = (below + 1).clip(max=xp.size - 1)
     start, end, low, high = xp[below], xp[above], fp[below], fp[above]
@@ -230,7 +230,7 @@ def _labels(x: TensorLike, op: str) -> Tensor:
     x = x if x.dtype.kind in "iu" else x.astype(dtypes.int64)
     if x.size:
         least = x.min()
-        check(least < 0, refusal(ValueError, f"{op}: cannot take a negative number, and got {{}}"), least)
+        check(least < 0, raiser(ValueError, f"{op}: cannot take a negative number, and got {{}}"), least)
     return x
 
 

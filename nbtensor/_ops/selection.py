@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import Array, DType, Kind
+from nbtensor._base.dtypes import Array, DType, OperandType
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _where_signature(condition: Kind, *kinds: Kind) -> list[DType]:
+def _where_signature(condition: OperandType, *kinds: OperandType) -> list[DType]:
     return [dtypes.bool_, *common(*kinds)]
 
 
@@ -167,5 +167,5 @@ def clip(
     return _CLIP(x, min, max, out=out)
 
 
-def _kind(value: TensorLike) -> Kind:
+def _kind(value: TensorLike) -> OperandType:
     return type(value) if type(value) in dtypes.WEAK else as_tensor(value, "clip").dtype

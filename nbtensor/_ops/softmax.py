@@ -66,16 +66,18 @@ def _softmax_gradient(out: Expr, g: Expr) -> Expr:
     return mapped("chain_either(x, y - z)", out, g, weighted_mean, dtype=out.dtype)
 
 
-def _softmax_rule(g: Tensor, out: Tensor, axes: Shape, spent: bool) -> Tensor:
+def _softmax_rule(g: Tensor, out: Tensor, axes: Shape, may_overwrite: bool) -> Tensor:
     if is_recording() or tracing() is not None:
         return chain_either(out, g - chain_either(out, g).sum(axes, keepdims=True))
     kernels = kernels_for(g.device)
     if kernels is cpu:
         data = kernels.softmax.softmax_gradient(
-            g._array, out._array, axes, spent, _softmax_gradient.run_on_cpu
+            g._array, out._array, axes, may_overwrite, _softmax_gradient.run_on_cpu
         )
     else:
-        data = _softmax_gradient.run(kernels, [out._array, g._array], axes, g._array if spent else None)
+        data = _softmax_gradient.run(
+            kernels, [out._array, g._array], axes, g._array if may_overwrite else None
+        )
     return wrap(data, g.device)
 
 
@@ -125,10 +127,6 @@ def maximum_and_log_sum(kernels: Any, x: Array, axes: Shape) -> Any:
     if kernels is cpu:
         return kernels.softmax.maximum_and_log_sum(x, axes, fallback=logsumexp_terms.run_on_cpu)
     return logsumexp_terms.run(kernels, [x], axes)
-
-
-def traced_peak_and_sum(trace: Any, x: Tensor, axes: Shape, *_: Any) -> Any:
-    return logsumexp_terms.lower(trace, [x], axes)
 
 
 @Definition

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, as_tensors, device_of
 from nbtensor._ops.arithmetic import pow, sign
 from nbtensor._ops.conversion import convert
@@ -123,7 +123,7 @@ def geomspace(
     num = as_count(num, "num", "geomspace")
     least = dtypes.as_dtype(float if dtype is None else dtype, "geomspace")
     start, stop = _ends(start, stop, least, device, "geomspace")
-    check((start == 0) | (stop == 0), refusal(ValueError, "geomspace: an end cannot be zero"))
+    check((start == 0) | (stop == 0), raiser(ValueError, "geomspace: an end cannot be zero"))
     direction = sign(start.detach())  # any constant would do, and this keeps the logarithms real
     exponents, _ = _line(log10(start / direction), log10(stop / direction), num, endpoint)
     index = _index(num, start)
@@ -132,7 +132,7 @@ def geomspace(
     return _finished(line, dtype, axis, "geomspace")
 
 
-def _ends(start: Any, stop: Any, least: dtypes.Kind, device: str | None, op: str) -> list[Tensor]:
+def _ends(start: Any, stop: Any, least: dtypes.OperandType, device: str | None, op: str) -> list[Tensor]:
     """Broadcast the two ends, and cast them to one inexact dtype that also holds `least`."""
     ends = as_tensors((start, stop), op)
     kinds = [type(v) if type(v) in dtypes.WEAK else x.dtype for v, x in zip((start, stop), ends, strict=True)]

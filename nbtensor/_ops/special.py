@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from nbtensor._base.dtypes import DType, Kind, float64
+from nbtensor._base.dtypes import DType, OperandType, float64
 from nbtensor._core.primitive import Rule
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels import cpu
@@ -52,7 +52,7 @@ def refused(message: str) -> Rule:
     return rule
 
 
-def _float64_signature(*kinds: Kind) -> Sequence[DType]:
+def _float64_signature(*kinds: OperandType) -> Sequence[DType]:
     return [*[float64] * len(kinds), real_floating(*kinds)[-1]]
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import DTypeLike
 
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors
-from nbtensor._ops.join import joined, parts_of, split_parts
-from nbtensor._ops.views import with_axes
+from nbtensor._ops.join import concat_parts, parts_of, split_parts
+from nbtensor._ops.views import require_ndim
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -70,7 +70,7 @@ def vstack(tensors: Iterable[TensorLike], /, *, dtype: DTypeLike | None = None) 
     Tensor([[1, 2],
             [3, 4]])
     """
-    return joined([_with_leading_axes(x, 2) for x in parts_of(tensors, "vstack")], 0, dtype, "vstack")
+    return concat_parts([_with_leading_axes(x, 2) for x in parts_of(tensors, "vstack")], 0, dtype, "vstack")
 
 
 def hstack(tensors: Iterable[TensorLike], /, *, dtype: DTypeLike | None = None) -> Tensor:
@@ -82,7 +82,7 @@ def hstack(tensors: Iterable[TensorLike], /, *, dtype: DTypeLike | None = None) 
     Tensor([1, 2, 3])
     """
     parts = [_with_leading_axes(x, 1) for x in parts_of(tensors, "hstack")]
-    return joined(parts, min(1, parts[0].ndim - 1), dtype, "hstack")
+    return concat_parts(parts, min(1, parts[0].ndim - 1), dtype, "hstack")
 
 
 def dstack(tensors: Iterable[TensorLike], /) -> Tensor:
@@ -93,7 +93,7 @@ def dstack(tensors: Iterable[TensorLike], /) -> Tensor:
     >>> nbt.dstack([nbt.ones((4, 5))] * 3).shape
     (4, 5, 3)
     """
-    return joined([_as_3d(x) for x in parts_of(tensors, "dstack")], 2, None, "dstack")
+    return concat_parts([_as_3d(x) for x in parts_of(tensors, "dstack")], 2, None, "dstack")
 
 
 def column_stack(tensors: Iterable[TensorLike], /) -> Tensor:
@@ -106,7 +106,7 @@ def column_stack(tensors: Iterable[TensorLike], /) -> Tensor:
             [2, 4]])
     """
     parts = [x if x.ndim > 1 else x.reshape(x.size, 1) for x in parts_of(tensors, "column_stack")]
-    return joined(parts, 1, None, "column_stack")
+    return concat_parts(parts, 1, None, "column_stack")
 
 
 def append(x: TensorLike, values: TensorLike, /, axis: int | None = None) -> Tensor:
@@ -117,7 +117,7 @@ def append(x: TensorLike, values: TensorLike, /, axis: int | None = None) -> Ten
     >>> nbt.append([1, 2], 3)
     Tensor([1, 2, 3])
     """
-    return joined(parts_of((x, values), "append"), axis, None, "append")
+    return concat_parts(parts_of((x, values), "append"), axis, None, "append")
 
 
 def block(blocks: Any, /) -> Tensor:
@@ -145,7 +145,7 @@ def block(blocks: Any, /) -> Tensor:
     def assembled(level: Any, axis: int) -> Tensor:
         if axis == ndim:
             return _with_leading_axes(next(remaining), ndim)
-        return joined([assembled(item, axis + 1) for item in level], axis, None, "block")
+        return concat_parts([assembled(item, axis + 1) for item in level], axis, None, "block")
 
     return assembled(blocks, ndim - depth) if depth else tensors[0].copy()
 
@@ -171,7 +171,7 @@ def vsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[
     >>> nbt.vsplit([[1, 2], [3, 4]], 2)
     (Tensor([[1, 2]]), Tensor([[3, 4]]))
     """
-    return split_parts(with_axes(x, 2, "vsplit"), indices_or_sections, 0, "vsplit")
+    return split_parts(require_ndim(x, 2, "vsplit"), indices_or_sections, 0, "vsplit")
 
 
 def hsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[Tensor, ...]:
@@ -182,7 +182,7 @@ def hsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[
     >>> nbt.hsplit([[1, 2]], 2)
     (Tensor([[1]]), Tensor([[2]]))
     """
-    x = with_axes(x, 1, "hsplit")
+    x = require_ndim(x, 1, "hsplit")
     return split_parts(x, indices_or_sections, min(1, x.ndim - 1), "hsplit")
 
 
@@ -194,4 +194,4 @@ def dsplit(x: TensorLike, /, indices_or_sections: int | Sequence[int]) -> tuple[
     >>> nbt.dsplit([[[1, 2]]], 2)
     (Tensor([[[1]]]), Tensor([[[2]]]))
     """
-    return split_parts(with_axes(x, 3, "dsplit"), indices_or_sections, 2, "dsplit")
+    return split_parts(require_ndim(x, 3, "dsplit"), indices_or_sections, 2, "dsplit")

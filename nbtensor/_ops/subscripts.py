@@ -13,10 +13,10 @@ import numpy as np
 from nbtensor._base import indexing, shapes
 from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import WEAK, Array
-from nbtensor._base.indexing import BASIC, FAULTS
+from nbtensor._base.indexing import BASIC, INDEX_ERRORS
 from nbtensor._base.quiet import quiet
 from nbtensor._core.apply import node_for
-from nbtensor._core.mode import ambient
+from nbtensor._core.mode import current_mode
 from nbtensor._core.state import TensorLike, TensorState, storage_of, untraced, untraced_view
 from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
@@ -32,7 +32,7 @@ _PLAIN = BASIC - {type(...)}
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:
     """Index as NumPy does. Integers and slices give views; integer arrays and masks give copies."""
-    trace, watching, recording = ambient()
+    trace, watching, recording = current_mode()
     if not (trace or watching) and x._device is CPU:
         items = key if type(key) is tuple else (key,)
         for item in items:
@@ -52,7 +52,7 @@ def getitem(x: Tensor, key: Any, /) -> Tensor:
                 view = untraced_view(x, x._array[basic], True)
                 view._node = node_for(index.SLICE, view, (x,), {"key": basic})
                 return view
-        except FAULTS:
+        except INDEX_ERRORS:
             pass
     elif trace and (found := trace.getitem(x, key)) is not None:
         return found
@@ -84,7 +84,7 @@ def _try_advanced_index(a: Array, items: tuple[Any, ...]) -> Array | None:
 
 def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     """Assign as NumPy does. Where an index repeats, the last value wins."""
-    trace, watching, _ = ambient()
+    trace, watching, _ = current_mode()
     source: Any = value
     other: Any = value if isinstance(value, TensorState) else x
     storage = x._storage or storage_of(x)
@@ -121,7 +121,7 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
                 return
             elif _try_assign(target, source, other._storage is not None):
                 return
-        except FAULTS:
+        except INDEX_ERRORS:
             pass
         storage.version -= 1
     elif trace and trace.setitem(x, key, value):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbtensor._base.dtypes import Array
-from nbtensor._core.apply import apply, check, refusal
+from nbtensor._core.apply import apply, check, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
 from nbtensor._core.tracing import tracing
@@ -107,7 +107,7 @@ def check_nonsingular(triangle: Tensor, op: str) -> None:
     data = triangle._array
     if type(data) is np.ndarray and data.ndim == 2 and tracing() is None and all(data.diagonal().tolist()):
         return
-    check(diagonal(triangle.detach()) == 0, refusal(np.linalg.LinAlgError, f"{op}: a matrix is singular"))
+    check(diagonal(triangle.detach()) == 0, raiser(np.linalg.LinAlgError, f"{op}: a matrix is singular"))
 
 
 def solve_triangular(

@@ -21,7 +21,7 @@ _SIN = Elementwise(
     {"c": "complex_sin(x)", "": "sin(x)"},
     np.sin,
     lambda g, x: chain(g, cos(x)),
-    shortcut=Shortcut("sin_within_reach(x)", "within_reach(x)", vital=True),
+    shortcut=Shortcut("sin_within_reach(x)", "within_reach(x)", required=True),
 )
 
 
@@ -41,7 +41,7 @@ _COS = Elementwise(
     {"c": "complex_cos(x)", "": "cos(x)"},
     np.cos,
     lambda g, x: -chain(g, sin(x)),
-    shortcut=Shortcut("cos_within_reach(x)", "within_reach(x)", vital=True),
+    shortcut=Shortcut("cos_within_reach(x)", "within_reach(x)", required=True),
 )
 
 

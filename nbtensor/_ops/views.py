@@ -123,7 +123,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     >>> nbt.matrix_transpose(nbt.zeros((2, 3, 4))).shape
     (2, 4, 3)
     """
-    x = with_axes(x, 2, "matrix_transpose")
+    x = require_ndim(x, 2, "matrix_transpose")
     return apply(_PERMUTE, x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
@@ -173,7 +173,7 @@ def squeeze(x: TensorLike, /, axis: Axes = None) -> Tensor:
     axes = single if axis is None else shapes.as_axes(axis, x.ndim, "squeeze")
     if not set(axes) <= set(single):
         raise ValueError(f"squeeze: axis {axis} of shape {x.shape} does not have size 1")
-    return apply(_RESHAPE, x, shape=shapes.collapsed(x.shape, axes, keepdims=False))
+    return apply(_RESHAPE, x, shape=shapes.after_reduction(x.shape, axes, keepdims=False))
 
 
 def _broadcast(_: Any, x: Array, *, shape: Shape) -> Array:
@@ -237,7 +237,7 @@ def flipud(x: TensorLike, /) -> Tensor:
     Tensor([[2],
             [1]])
     """
-    return flip(with_axes(x, 1, "flipud"), 0)
+    return flip(require_ndim(x, 1, "flipud"), 0)
 
 
 def fliplr(x: TensorLike, /) -> Tensor:
@@ -248,7 +248,7 @@ def fliplr(x: TensorLike, /) -> Tensor:
     >>> nbt.fliplr([[1, 2]])
     Tensor([[2, 1]])
     """
-    return flip(with_axes(x, 2, "fliplr"), 1)
+    return flip(require_ndim(x, 2, "fliplr"), 1)
 
 
 def rot90(x: TensorLike, /, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
@@ -309,7 +309,7 @@ def broadcast_arrays(*tensors: TensorLike) -> tuple[Tensor, ...]:
     return tuple(apply(_BROADCAST, x, shape=shape) for x in parts)
 
 
-def with_axes(x: TensorLike, least: int, op: str) -> Tensor:
+def require_ndim(x: TensorLike, least: int, op: str) -> Tensor:
     """Return `x` as a tensor, which must have at least `least` axes."""
     x = as_tensor(x, op)
     if x.ndim < least:

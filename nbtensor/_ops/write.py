@@ -119,7 +119,7 @@ def compute_into(out: Tensor, op: Elementwise, values: Sequence[Any]) -> Tensor:
         _write(
             out,
             lambda: kernels_for(out.device).elementwise.compute(
-                program, loop.ufunc, arrays, loop.effort(arrays), out._array
+                program, loop.ufunc, arrays, loop.effective_size(arrays), out._array
             ),
         )
     return out
@@ -145,7 +145,7 @@ def announce(targets: Sequence[Tensor], op: str) -> None:
     for target in targets:
         _check_write(target, targets, op)
     for target in targets:
-        storage_of(target).announce(target._array, True, None)
+        storage_of(target).before_write(target._array, True, None)
 
 
 def replace(targets: Sequence[Tensor], sources: Sequence[Tensor], op: str) -> None:
@@ -169,7 +169,7 @@ def _check_write(target: Tensor, sources: Sequence[Tensor], op: str) -> bool:
         raise ValueError(f"{op}: the tensor is read-only; write to a copy instead")
     recorded = _is_recorded(target, sources, op)
     if (trace := tracing_with(target, *sources)) is not None:
-        trace.admit(target, recorded)
+        trace.prepare_write(target, recorded)
     return recorded
 
 
@@ -196,7 +196,7 @@ def _write(
 ) -> None:
     """Run `action`, which changes some of `target`, or the `whole` of it. `history` returns the new node."""
     storage, node = storage_of(target), history() if history else None
-    storage.announce(target._array, whole, node)  # first, so that an interrupted write still counts
+    storage.before_write(target._array, whole, node)  # first, so that an interrupted write still counts
     action()
     if history:
         base = base_of(target)

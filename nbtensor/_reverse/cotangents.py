@@ -15,7 +15,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply
 from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node
-from nbtensor._core.primitive import Part, Share
+from nbtensor._core.primitive import IndexedCotangent, ResultCotangent
 from nbtensor._core.state import is_tracked, untraced, wrap
 from nbtensor._core.targets import kernels_for, placed
 from nbtensor._core.tracing import tracing
@@ -77,13 +77,13 @@ class Cotangents(dict[Node, "Tensor"]):
         if owned:
             self.owned.add(node)
 
-    def add_share(self, node: Node, share: Share) -> None:
+    def add_result(self, node: Node, cotangent: ResultCotangent) -> None:
         """For an op with several results, whose total is a list with a cotangent or None for each."""
-        values, position, count = share
+        values, position, count = cotangent
         total: Any = self.setdefault(node, [None] * count)  # type: ignore[arg-type]
         total[position] = values[...] if total[position] is None else total[position] + values
 
-    def add_part(self, node: Node, part: Part) -> None:
+    def add_part(self, node: Node, part: IndexedCotangent) -> None:
         values, steps, axis, indices = part
         values = values.real if values._array.dtype.kind == "c" != node.dtype.kind else values
         is_first, region = node not in self, self.own(node, dense=True)

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 from nbtensor._base.quiet import silence
 from nbtensor._core.grad_mode import recording
-from nbtensor._core.mode import ambient, set_mode
+from nbtensor._core.mode import current_mode, set_mode
 from nbtensor._core.node import Node
 from nbtensor._core.observers import observed_by
-from nbtensor._core.primitive import Part, Share
+from nbtensor._core.primitive import IndexedCotangent, ResultCotangent
 from nbtensor._core.state import as_tensor, is_tracked
 from nbtensor._core.storage import Saved, are_unchanged
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.float_parts import conjugated
-from nbtensor._ops.fused_rules import elementwise_part
+from nbtensor._ops.fused_rules import apply_fused_rule
 from nbtensor._ops.join import concat
 from nbtensor._reverse.cotangents import Cotangents, unbroadcast
 
@@ -80,7 +80,7 @@ class Walk:
         single untracked zero is not propagated.
         """
         self.check()
-        trace, observers, _ = ambient()
+        trace, observers, _ = current_mode()
         if trace is not None:
             with recording(create_graph), observed_by():
                 return self._gradients(Cotangents(seeds), create_graph, free, False, observers)
@@ -132,19 +132,23 @@ class Walk:
             parts = node.pull_back(positions, total, tracked, cache, is_exclusive and not tracked)
         else:
             parts = [
-                elementwise_part(node, position, total, cache, False, self._runs_no_user_code)
+                apply_fused_rule(node, position, total, cache, False, self._runs_no_user_code)
                 for position in positions[:-1]
             ]
-            spent = owned and all(part is not total for part in parts)
-            parts.append(elementwise_part(node, positions[-1], total, cache, spent, self._runs_no_user_code))
+            may_overwrite = owned and all(part is not total for part in parts)
+            parts.append(
+                apply_fused_rule(node, positions[-1], total, cache, may_overwrite, self._runs_no_user_code)
+            )
         for position, part in zip(positions, parts, strict=True):
             parent = node.parents[position]
-            if type(part) is Share:
-                totals.add_share(parent, part)
+            if type(part) is ResultCotangent:
+                totals.add_result(parent, part)
                 continue
             for observer in observers:
-                observer.on_gradient(node, _joined(total), part.values if type(part) is Part else part)
-            if type(part) is Part:
+                observer.on_gradient(
+                    node, _joined(total), part.values if type(part) is IndexedCotangent else part
+                )
+            if type(part) is IndexedCotangent:
                 totals.add_part(*self._through_views(parent, part))
             else:
                 part = unbroadcast(part, parent)
@@ -158,7 +162,7 @@ class Walk:
         """Whether the pass calls no hook or custom rule, so that no saved value can change during it."""
         return not any(node.hooks or (node.primitive and not node.primitive.replays) for node in self.edges)
 
-    def _through_views(self, node: Any, part: Part) -> tuple[Node, Part]:
+    def _through_views(self, node: Any, part: IndexedCotangent) -> tuple[Node, IndexedCotangent]:
         """Move `part` through views to their base, so that the views need no dense cotangents."""
         while node.primitive and node.primitive.one_to_one and node not in self.targets and not node.hooks:
             part = part._replace(steps=((node.primitive, node.options), *part.steps))

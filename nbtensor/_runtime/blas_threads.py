@@ -12,7 +12,7 @@ from typing import Any
 
 import threadpoolctl
 
-from nbtensor._base.disturbances import no_fork
+from nbtensor._base.critical_sections import no_fork
 
 # The modules through which we call BLAS. Each may bring its own, and SciPy's loads on first use.
 NUMPY, SCIPY = "numpy._core._multiarray_umath", "scipy.linalg.cython_blas"
@@ -23,7 +23,7 @@ _borrowers: set[object] = set()  # a token for each call in progress
 _saved_counts: list[tuple[Any, int]] = []  # each library, with its thread count before the limit
 
 
-def borrow(work: Callable[[int], Any]) -> Any:
+def with_one_thread(work: Callable[[int], Any]) -> Any:
     """Call `work(count)` with BLAS limited to one thread. Call this within `no_fork`.
 
     `count` is how many BLAS calls `work` may run at once. It is the thread count that BLAS had, so a user's
@@ -42,7 +42,7 @@ def borrow(work: Callable[[int], Any]) -> Any:
                     _limit(library, 1)
         result = work(
             min(threads for _, threads in _saved_counts)
-            if _saved_counts and all(map(can_hold, callers))
+            if _saved_counts and all(map(can_limit, callers))
             else 1
         )
         _restore(token)
@@ -69,7 +69,7 @@ def _limit(library: Any, threads: int) -> None:
     getattr(library, "_real_set_num_threads", library.set_num_threads)(threads)
 
 
-def can_hold(caller: str = NUMPY) -> bool:
+def can_limit(caller: str = NUMPY) -> bool:
     """Whether the BLAS of module `caller` can be limited to one thread, so that ours can split its work."""
     return bool(libraries := _called_by(caller)) and all(map(_has_global_count, libraries))
 

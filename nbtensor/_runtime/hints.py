@@ -19,7 +19,7 @@ def in_space(p: Pointer, space: int) -> Pointer:
 
 
 @intrinsic
-def rarely(condition: bool) -> bool:
+def unlikely(condition: bool) -> bool:
     """Return `condition`, with a branch prediction hint that it is seldom true."""
 
 

@@ -15,7 +15,14 @@ from nbtensor._runtime import native
 from nbtensor._runtime import python_abi as abi
 from nbtensor._runtime.intrinsics import call, pointer
 from nbtensor._runtime.jit import Function, jitable
-from nbtensor._runtime.launcher import CAPACITY, SCRATCH, caller_of, launch, needing, run_tasks
+from nbtensor._runtime.launcher import (
+    CAPACITY,
+    SCRATCH,
+    launch,
+    launcher_arguments,
+    request_scratch,
+    run_tasks,
+)
 from nbtensor._runtime.python_abi import BODY, data_of
 from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
@@ -60,16 +67,16 @@ class Kernel:
         if recorders and recorder():
             return self.bind(*arguments).run(tasks, threads=threads)
         pack, launcher = _builtins()
-        signature, words, share = pack(*arguments)
+        signature, words, scratch_bytes = pack(*arguments)
         if (function := self._by_signature.get(signature)) is None:
             function = self._by_signature[signature] = self._compiled(arguments)
-        return launch(launcher, threads, function, tasks, share, words)
+        return launch(launcher, threads, function, tasks, scratch_bytes, words)
 
-    def bind(self, *arguments: Any) -> Launch:
+    def bind(self, *arguments: Any) -> BoundKernel:
         """Compile for these arguments and pack them, once for any number of launches."""
         values = [recorder().address(x) if isinstance(x, DeviceArray) else x for x in arguments]
-        _, words, share = _builtins()[0](*values)
-        return Launch(self._compiled(arguments), words, share, arguments, self._read_only)
+        _, words, scratch_bytes = _builtins()[0](*values)
+        return BoundKernel(self._compiled(arguments), words, scratch_bytes, arguments, self._read_only)
 
     def _compiled(self, arguments: tuple[Any, ...]) -> int:
         if (kinds := tuple(map(_kind, arguments))) not in self._by_kinds:
@@ -107,19 +114,19 @@ class Kernel:
         return scope["entry"]
 
 
-class Launch(NamedTuple):
+class BoundKernel(NamedTuple):
     """A kernel with its arguments packed."""
 
     function: int
     words: bytes
-    share: int  # bytes of scratch for each thread
+    scratch_bytes: int  # bytes of scratch for each thread
     arguments: tuple[Any, ...]  # kept alive
     constants: set[int]  # the positions of the arguments that the kernel only reads
 
     def run(self, tasks: int, *, threads: int | None = None) -> None:
         if recorders and (recording := recorder()):
             return recording.launch(self, tasks, min(tasks, threads or tasks, get_num_threads()) or 1)
-        return launch(_builtins()[1], threads, self.function, tasks, self.share, self.words)
+        return launch(_builtins()[1], threads, self.function, tasks, self.scratch_bytes, self.words)
 
 
 def _kind(argument: Any) -> Any:
@@ -144,7 +151,7 @@ def _pack() -> Function:
     """
 
     def pack(bound: int, arguments: int, count: int) -> int:
-        (api, types), given, share = abi.tables_of(bound), pointer(arguments, np.int64), 0
+        (api, types), given, scratch_bytes = abi.tables_of(bound), pointer(arguments, np.int64), 0
         result = call(api[abi.NEW_TUPLE], 3)
         if not result:
             return 0
@@ -162,14 +169,16 @@ def _pack() -> Function:
                 key[k], words[k] = abi.number_and_size(abi.dtype_of(given[k]))[0], data_of(given[k])
             elif kind == types[1]:
                 number, size = abi.number_and_size(call(api[abi.GET_ITEM], given[k], 0))
-                key[k], words[k] = ~number, share
-                share += call(api[abi.INT_VALUE], call(api[abi.GET_ITEM], given[k], 1)) * size + 127 & -64
+                key[k], words[k] = ~number, scratch_bytes
+                scratch_bytes += (
+                    call(api[abi.INT_VALUE], call(api[abi.GET_ITEM], given[k], 1)) * size + 127 & -64
+                )
             elif kind == types[2]:
                 words[k] = abi.float_bits(given[k])
             else:
                 words[k] = call(api[abi.INT_VALUE], given[k])
-        words[count] = share
-        call(api[abi.SET_ITEM], result, 2, call(api[abi.NEW_INT], share))
+        words[count] = scratch_bytes
+        call(api[abi.SET_ITEM], result, 2, call(api[abi.NEW_INT], scratch_bytes))
         if call(api[abi.FAILED]):
             call(api[abi.DISCARD], result)
             return 0
@@ -187,14 +196,14 @@ def _launch() -> Function:
 
     def launcher(bound: int, arguments: int, count: int) -> int:
         api, given = abi.tables_of(bound)[0], pointer(arguments, np.int64)
-        context, threads = caller_of(api, given)
-        function, tasks, share = [call(api[abi.INT_VALUE], given[k]) for k in range(2, 5)]
+        context, threads = launcher_arguments(api, given)
+        function, tasks, scratch_bytes = [call(api[abi.INT_VALUE], given[k]) for k in range(2, 5)]
         length = call(api[abi.BYTES_SIZE], given[5]) >> 3
         used = 8 * length + 8 + 63 & -64
         if call(api[abi.FAILED]):
             return 0
         if used > context[CAPACITY]:
-            return needing(api, used, 1)
+            return request_scratch(api, used, 1)
         words, own = (
             pointer(call(api[abi.BYTES_START], given[5]), np.int64),
             pointer(context[SCRATCH], np.int64),
@@ -202,7 +211,7 @@ def _launch() -> Function:
         for k in range(length):
             own[k] = words[k]
         own[length] = context[SCRATCH] + used
-        return run_tasks(api, context, function, tasks, threads, used, share)
+        return run_tasks(api, context, function, tasks, threads, used, scratch_bytes)
 
     return launcher
 

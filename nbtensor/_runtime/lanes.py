@@ -10,7 +10,7 @@ from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
 
 @intrinsic
-def spread(x: Scalar, width: int) -> Scalar:
+def splat(x: Scalar, width: int) -> Scalar:
     """Broadcast `x` to a vector of `width` lanes. Every `width` must be a constant and a power of two."""
 
 
@@ -53,7 +53,7 @@ def picked_lanes(vectors: Sequence[Scalar], numbers: Sequence[int]) -> Scalar:
 
 
 @intrinsic
-def settled(x: Scalar) -> Scalar:
+def scheduling_barrier(x: Scalar) -> Scalar:
     """Return `x`, a float or a vector of floats, and have it computed before any later load.
 
     On Arm, LLVM would hoist many loads, and spill accumulators to make room. Elsewhere this does nothing.

@@ -27,7 +27,7 @@ LEAST_SCRATCH = 1 << 15
 
 # The header of a context. THREADS_READY may be below THREADS_REQUESTED if a worker failed to start. DIRECTION
 # is a bit that launchers may flip, so that successive launches traverse memory in opposite directions.
-SCRATCH, CAPACITY, RUN_JOB, BOARD, THREADS_REQUESTED, THREADS_READY, TURN, CONTEXT_WORDS = range(8)
+SCRATCH, CAPACITY, RUN_JOB, BOARD, THREADS_REQUESTED, THREADS_READY, DIRECTION, CONTEXT_WORDS = range(8)
 
 
 class _Caller(threading.local):
@@ -58,13 +58,13 @@ def _enlarged(old: Array, size: int, threads: int) -> Array:
 
 
 @jitable
-def caller_of(api: Pointer, given: Pointer) -> tuple[Pointer, int]:
+def launcher_arguments(api: Pointer, given: Pointer) -> tuple[Pointer, int]:
     """Unpack the first two arguments of a launcher: the context and the thread count."""
     return pointer(data_of(given[0]), np.int64), call(api[INT_VALUE], given[1])
 
 
 @jitable
-def needing(api: Pointer, size: int, threads: int) -> int:
+def request_scratch(api: Pointer, size: int, threads: int) -> int:
     """What a launcher returns to be called again, with `size` bytes of scratch and `threads` threads."""
     return call(api[NEW_INT], size * (MAX_THREADS + 1) + threads)
 
@@ -80,7 +80,7 @@ def run_tasks(
     """
     threads = max(1, min(tasks, threads))
     if (used + threads * scratch_bytes > context[CAPACITY]) | (threads > context[THREADS_REQUESTED]):
-        return needing(api, used + threads * scratch_bytes, threads)
+        return request_scratch(api, used + threads * scratch_bytes, threads)
     threads, state = min(threads, context[THREADS_READY]), call(api[RELEASE])
     if threads > 1:
         call(context[RUN_JOB], context[BOARD], function, context[SCRATCH], tasks, threads)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from nbtensor._base.disturbances import undisturbed
+from nbtensor._base.critical_sections import uninterrupted
 from nbtensor._runtime import progress
 from nbtensor._runtime.jit import Function
 
@@ -45,7 +45,7 @@ def load(description: str, make: Callable[[], Function], compiler: str = VECTORI
 
     `compiler` names a module with `object_code`, which is imported only if the code is not on disk.
     """
-    with undisturbed(), compiling:
+    with uninterrupted(), compiling:
         if description not in _addresses:
             _addresses[description] = _link(description, make, compiler)
         return _addresses[description]

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbtensor._runtime.hints import in_space, rarely
+from nbtensor._runtime.hints import in_space, unlikely
 from nbtensor._runtime.intrinsics import address_of, advance, atomic_swap, call, pause, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import direct
@@ -92,7 +92,7 @@ def refill() -> Function:
 def take(state: Pointer, own: Pointer, arena: int, wanted: int) -> int:
     """Allocate `wanted` bytes from an arena, and return their address, or 0 if there is no memory."""
     size = wanted + 7 & -8
-    if rarely(size >= own[END + arena] - own[arena]):
+    if unlikely(size >= own[END + arena] - own[arena]):
         call(state[REFILL], address_of(state), address_of(own), arena, size + 8)
         if size >= own[END + arena] - own[arena]:
             return 0

@@ -88,7 +88,10 @@ class _Tape:
             kernels = kernels_for(device)
             arrays = [live[i] if isinstance(i, int) else i.array for i in inputs]
             if primitive.consumes and isinstance(inputs[1], int):  # a write, to a tensor of this tape
-                options = {**options, "spent": self.last_use[inputs[1]] == k and inputs[1] not in self.wanted}
+                options = {
+                    **options,
+                    "may_overwrite": self.last_use[inputs[1]] == k and inputs[1] not in self.wanted,
+                }
             out = primitive.forward(kernels, *arrays, **options)
             live[k] = out[0] if primitive.results else out
             if k in self.wanted:

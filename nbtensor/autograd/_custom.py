@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtensor._base import dtypes
 from nbtensor._base.trees import leaves_of, mapped, matching, rebuilt
-from nbtensor._core.apply import node_of, noted
+from nbtensor._core.apply import node_of, record_result
 from nbtensor._core.grad_mode import is_recording, no_grad
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import as_tensor, device_of, is_tracked
@@ -132,7 +132,7 @@ class _CustomCall:
                 leaf for leaf in leaves_of((self.arguments, self.forward.keywords)) if leaf is not _TENSOR
             ]
             primitive.custom += (self.forward.func, *plain)
-        noted(primitive, joined, held, {})
+        record_result(primitive, joined, held, {})
         pieces = self._pieces(joined)
         return rebuilt(
             result,
@@ -216,7 +216,7 @@ class _CustomCall:
         if not is_recording():
             return gradients
         barrier = Primitive(self.name, lambda _, *sources: None, refuse, replays=False)
-        return [noted(barrier, gradient.copy(), [g, *held[:count]], {}) for gradient in gradients]
+        return [record_result(barrier, gradient.copy(), [g, *held[:count]], {}) for gradient in gradients]
 
 
 def _placeholder(x: Tensor) -> Tensor:

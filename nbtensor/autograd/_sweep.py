@@ -19,7 +19,7 @@ from nbtensor._core.node import Node, ancestry, next_number
 from nbtensor._core.primitive import LINK
 from nbtensor._core.tracing import tracing
 from nbtensor._ops.creation import empty, ones, zeros
-from nbtensor._ops.fused_rules import elementwise_part
+from nbtensor._ops.fused_rules import apply_fused_rule
 from nbtensor._ops.views import broadcast_to
 from nbtensor._reverse.walk import Walk, is_zero
 from nbtensor._tensor import Tensor
@@ -54,7 +54,7 @@ def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
         given = {k: x for k, x in given.items() if not (is_eager and is_zero(x))}
         if not given:
             continue
-        if node.is_share:
+        if node.is_result:
             found = given[0][node.options["position"]]
         elif node.primitive.view:
             is_dense = is_eager or given[0]._array.flags.c_contiguous
@@ -82,7 +82,7 @@ def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is
         if x.dtype.kind == "c" != node.dtype.kind:  # as for abs, whose tangent is the real part of this
             parts += node.pull_back([position], x, is_recording(), cache)
         elif is_eager:
-            parts.append(elementwise_part(node, position, _fitted(x, node), cache))
+            parts.append(apply_fused_rule(node, position, _fitted(x, node), cache))
         else:
             parts += node.pull_back([position], _fitted(x, node), is_recording(), cache)
     first, *others = (_fitted(part, node) for part in parts)
@@ -112,7 +112,7 @@ def _by_own_rule(
 def _result_nodes_in(walk: Walk) -> dict[Any, list[Node]]:
     """Return, for each op with several results, the nodes of its individual results."""
     found: dict[Any, list[Node]] = {}
-    for node in (node for node in walk.edges if node.is_share):
+    for node in (node for node in walk.edges if node.is_result):
         found.setdefault(node.parents[0], []).append(node)
     return found
 

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 from nbtensor._base.dtypes import Array, DType, float32, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import wrap

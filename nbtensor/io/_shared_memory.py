@@ -49,4 +49,4 @@ def is_shared(x: TensorLike, /) -> bool:
     False
     """
     leave_trace("it asks whether a tensor is in shared memory; ask that outside")
-    return isinstance(owner_of(as_tensor(x, "is_shared")._array), shared_memory.Block)
+    return isinstance(owner_of(as_tensor(x, "is_shared")._array), shared_memory.SharedBlock)

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.creation import eye

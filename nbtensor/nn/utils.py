@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import float64
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.grad_mode import no_grad
 from nbtensor._core.state import wrap
 from nbtensor._core.targets import kernels_for
@@ -63,7 +63,7 @@ def clip_grad_norm_(
         total = vector_norm(stack([_norm(g, order).to(gradients[0].device) for g in gradients]), ord=order)
         if error_if_nonfinite:
             message = "clip_grad_norm_: the gradients' norm is {}, so they cannot be clipped"
-            check(~isfinite(total), refusal(RuntimeError, message), total)
+            check(~isfinite(total), raiser(RuntimeError, message), total)
         factor = minimum(max_norm / (total + 1e-6), 1.0)
         if max_norm < math.inf and (is_cuda(factor.device) or tracing() or factor != 1):
             for g in gradients:

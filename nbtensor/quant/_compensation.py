@@ -15,8 +15,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from nbtensor._base.critical_sections import no_fork
 from nbtensor._base.devices import CPU
-from nbtensor._base.disturbances import no_fork
 from nbtensor._base.dtypes import Array, float32, float64
 from nbtensor._core import targets
 from nbtensor._core.state import wrap
@@ -108,7 +108,7 @@ def factored(gram: Array) -> GramFactors:
     # its lower Cholesky factor, reversed, is an upper factor
     flipped = matrix[np.ix_(order[::-1], order[::-1])]
     with no_fork():  # on a single BLAS thread, since the others would spin afterwards
-        lower = blas_threads.borrow(lambda _: np.linalg.cholesky(flipped))
+        lower = blas_threads.with_one_thread(lambda _: np.linalg.cholesky(flipped))
     upper = (lower / lower.diagonal())[::-1, ::-1]
     return GramFactors(energy.astype(float32), order, np.ascontiguousarray(upper.T, float32))
 

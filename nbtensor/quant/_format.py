@@ -90,7 +90,7 @@ class Format(NamedTuple):
     @property
     def scale_shape(self) -> Shape:
         if self.block_size is None:
-            return shapes.collapsed(self.shape, self.axes)
+            return shapes.after_reduction(self.shape, self.axes)
         return tuple(
             -(-size // self.block_size) if k in self.axes else size for k, size in enumerate(self.shape)
         )

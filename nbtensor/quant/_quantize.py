@@ -12,7 +12,7 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array, float32, float64
 from nbtensor._base.shapes import Axes
 from nbtensor._core import targets
-from nbtensor._core.apply import apply, apply_several, check, common_device, refusal
+from nbtensor._core.apply import apply, apply_several, check, common_device, raiser
 from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, wrap
@@ -161,7 +161,7 @@ def _given_scales(form: Format, x: Tensor, clip: object, scale: Any, offset: Any
             )
         usable = isfinite(given) & (given > 0) if name == "scale" else isfinite(given)
         message = "quantize: scales must be positive and finite, and offsets must be finite"
-        check(~usable, refusal(ValueError, message))
+        check(~usable, raiser(ValueError, message))
         scales.append(broadcast_to(given, form.scale_shape))
     return scales
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.critical_sections import imported
 from nbtensor._base.devices import CPU, is_cuda
-from nbtensor._base.disturbances import imported
 from nbtensor._base.dtypes import DType
 from nbtensor._core.apply import common_device
 from nbtensor._core.state import TensorLike, as_tensor, as_tensors

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.disturbances import imported, no_fork
+from nbtensor._base.critical_sections import imported, no_fork
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive

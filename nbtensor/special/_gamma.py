@@ -21,7 +21,7 @@ _GAMMA = compiled(
     "gamma(x)",
     lambda g, x, out: chain(g, out * digamma(x)),
     wide=True,
-    shortcut=Shortcut("gamma_when_near(x)", "gamma_is_near(x)", vital=True),
+    shortcut=Shortcut("gamma_when_near(x)", "gamma_is_near(x)", required=True),
 )
 
 
@@ -46,7 +46,7 @@ digamma_rise: Elementwise = compiled(
     shortcut=Shortcut(
         "digamma_rise_of_shapes(x, y)",
         "are_shapes(x, y)",
-        vital=True,
+        required=True,
     ),
 )
 _BETALN = compiled(
@@ -55,7 +55,7 @@ _BETALN = compiled(
     lambda g, x, y: -chain(g, digamma_rise(x, y)),
     lambda g, x, y: -chain(g, digamma_rise(y, x)),
     wide=True,
-    shortcut=Shortcut("log_beta_of_shapes(x, y)", "are_shapes(x, y)", vital=True),
+    shortcut=Shortcut("log_beta_of_shapes(x, y)", "are_shapes(x, y)", required=True),
 )
 
 
@@ -76,7 +76,7 @@ _BETA = compiled(
     lambda g, x, y, out: -chain(g, out * digamma_rise(x, y)),
     lambda g, x, y, out: -chain(g, out * digamma_rise(y, x)),
     wide=True,
-    shortcut=Shortcut("exp(log_beta_of_shapes(x, y))", "are_shapes(x, y)", vital=True),
+    shortcut=Shortcut("exp(log_beta_of_shapes(x, y))", "are_shapes(x, y)", required=True),
 )
 
 

@@ -3,7 +3,7 @@
 import types
 
 import nbtensor as nbt
-from nbtensor._base.trees import leaves_of, mapped, rebuilt, spread_over
+from nbtensor._base.trees import broadcast_prefix, leaves_of, mapped, rebuilt
 
 
 def _tensors(tree, beside=()):
@@ -37,7 +37,7 @@ def cond(pred, if_true, if_false, *operands):
 
 def vmap(f, in_axes=0, out_axes=0):
     def batched(*arguments):
-        pairs = zip(leaves_of(arguments), spread_over(arguments, in_axes, ""), strict=True)
+        pairs = zip(leaves_of(arguments), broadcast_prefix(arguments, in_axes, ""), strict=True)
         leaves = [(x if axis is None else nbt.moveaxis(x, axis, 0), axis) for x, axis in pairs]
         size = next(len(x) for x, axis in leaves if axis is not None)
         examples = [[x if axis is None else x[k] for x, axis in leaves] for k in range(size)]

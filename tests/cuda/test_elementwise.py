@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._kernels.cuda import walk
+from nbtensor._kernels.cuda import offsets
 from tests.cuda.checks import (
     assert_agrees,
     assert_as_on_cpu,
@@ -135,6 +135,6 @@ def test_a_number_needs_no_memory_until_it_is_written():
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 1000, 2**31 - 1, 2**31 + 1, 2**40 + 3, 2**62 + 1])
 def test_division_by_multiplying_is_exact_for_64_bits(size):
-    reciprocal, shift = walk.divisor(size)
+    reciprocal, shift = offsets.divisor(size)
     for index in (0, size - 1, size, 2**32, 2**63 - 1, (2**63 - 1) // size * size - 1):
         assert (2 * index * (reciprocal % 2**64) >> 64) >> shift == index // size

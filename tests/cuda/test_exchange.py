@@ -154,7 +154,7 @@ def test_an_import_that_fails_late_leaves_nothing_to_print(monkeypatch):
 
 def test_a_refused_capsule_still_says_that_it_is_on_the_gpu():
     """Else its next consumer would read it as host memory."""
-    source = capsules.Loose(dense(sample("bfloat16", 3)).__dlpack__())
+    source = capsules.CapsuleProducer(dense(sample("bfloat16", 3)).__dlpack__())
     fields = capsules._fields(source.capsule)
     fields.ndim = 100
     with pytest.raises((RuntimeError, BufferError), match="maxdims"):

@@ -30,7 +30,7 @@ def test_a_thread_takes_several_iterations_of_a_long_reduction():
 
 
 def test_a_call_starts_again_when_its_threads_run_out_of_memory(monkeypatch):
-    monkeypatch.setattr(routine, "FIRST_ROOM", 64)
+    monkeypatch.setattr(routine, "INITIAL_GPU_ARENA", 64)
     check(parallel_programs.local_arrays, *arguments(300), device="cuda")
 
 

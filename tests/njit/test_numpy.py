@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._frontend.typed import arithmetic, routines
+from nbtensor._frontend.typed import arithmetic, numpy_loops
 from nbtensor._frontend.typed.numpy_functions import NumPy
 from nbtensor._njit import scalar_ops
 from tests.njit.checks import check, defined
@@ -58,7 +58,7 @@ def test_products_have_second_derivatives():
 
 
 def test_each_function_has_a_case():
-    names = {*routines.__all__, *(name[3:] for name in vars(NumPy) if name.startswith("np_"))}
+    names = {*numpy_loops.__all__, *(name[3:] for name in vars(NumPy) if name.startswith("np_"))}
     assert {name for name in names if f".{name}(" not in "".join(CASES.values())} == set()
 
 

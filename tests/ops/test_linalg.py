@@ -153,7 +153,7 @@ def test_the_gradients_of_a_large_solve_reuse_its_factors(dtype, monkeypatch):
 
 def test_a_large_tracked_solve_treats_bad_matrices_as_a_small_one_does(monkeypatch):
     monkeypatch.setattr(solvers, "REUSED", 1)
-    monkeypatch.setattr(kernels, "LONE_LU", 1)
+    monkeypatch.setattr(kernels, "SERIAL_LU", 1)
     with pytest.raises(np.linalg.LinAlgError, match="solve"):
         linalg.solve(tracked(np.ones((2, 2))), np.ones(2))
     assert nbt.isnan(linalg.solve(tracked(np.diag([np.inf, 1]), "float32"), nbt.ones(2, "float32"))).all()
@@ -177,11 +177,11 @@ def test_scipy_loads_on_first_use_and_its_threads_are_held_too():
         import threadpoolctl
         def threads(_):
             return {x["num_threads"] for x in threadpoolctl.threadpool_info() if x["user_api"] == "blas"}
-        before = blas_threads.borrow(threads)
+        before = blas_threads.with_one_thread(threads)
         nbt.linalg.cholesky([[1.0]])
         assert "scipy.linalg" not in sys.modules
         nbt.linalg.solve_triangular([[1.0]], [1.0])
-        assert blas_threads.borrow(threads) == before
+        assert blas_threads.with_one_thread(threads) == before
     """
     run_python(code)
 

@@ -149,7 +149,7 @@ def shared_blas():
     a, b = normal(60_000, 20), normal(20, 5)  # too narrow for a register tile
     yield Tensor(a) @ b, wide(a) @ b
     if np.show_config("dicts")["Build Dependencies"]["blas"]["name"] == "scipy-openblas":  # as in most wheels
-        assert blas_threads.can_hold()
+        assert blas_threads.can_limit()
 
 
 @check("quantize", "coded", "compensation")

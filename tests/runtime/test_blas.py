@@ -42,17 +42,17 @@ def test_matrix_products_leave_blas_as_they_found_it():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows goes by folders")
 def test_the_blas_of_another_package_is_ignored(fresh):
-    if not blas_threads.can_hold():
+    if not blas_threads.can_limit():
         pytest.skip("needs a BLAS that can be limited")
     controller = threadpoolctl.ThreadpoolController()
     foreign = SimpleNamespace(user_api="blas", threading_layer="openmp", check_symbols=("set_threads",))
     foreign.dynlib = SimpleNamespace(set_threads=ctypes.pythonapi.Py_IncRef)
     foreign.info = lambda: vars(foreign)
-    before = blas_threads.borrow(int)
+    before = blas_threads.with_one_thread(int)
     controller.lib_controllers.append(foreign)
     fresh.setattr(threadpoolctl.ThreadpoolController, "__init__", lambda x: vars(x).update(vars(controller)))
     blas_threads._called_by.cache_clear()
-    assert blas_threads.can_hold() and blas_threads.borrow(int) == before
+    assert blas_threads.can_limit() and blas_threads.with_one_thread(int) == before
 
 
 def test_on_windows_a_wheel_has_its_own_blas_or_else_the_environments():
@@ -67,7 +67,7 @@ def test_where_blas_cannot_be_limited_products_are_ours_with_the_same_bits_on_an
     fresh.setattr(blas_threads, "_called_by", lambda _: [SimpleNamespace(threading_layer="openmp")])
     fresh.setattr(tuning, "tiles_match_blas", lambda: False)
     fresh.delattr(library_product, "multiply")
-    assert blas_threads.borrow(int) == 1
+    assert blas_threads.with_one_thread(int) == 1
     (a, b), found = factors(*sizes), []
     for threads in (1, 2, 3):
         nbt.set_num_threads(threads)

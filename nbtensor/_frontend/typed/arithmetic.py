@@ -37,7 +37,7 @@ _SPELLINGS = {
 }  # fmt: skip
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _LOGICAL = {"logical_and", "logical_not", "logical_or", "logical_xor"}
-_ON_FLOATS = {*ON_FLOATS, "degrees", "digamma", "exp2", "fabs", "float_power", "hypot", "radians", "signbit"}
+_ON_FLOATS = {*ON_FLOATS, "degrees", "float_power", "radians", "signbit"}
 _KNOWN = {*UFUNC_NAMES.values(), *_ON_FLOATS, *ON_ANY, *_LOGICAL, "fmax", "fmin", "fmod", "reciprocal"}
 
 

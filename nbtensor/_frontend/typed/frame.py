@@ -16,7 +16,7 @@ from typing import Any
 from nbtensor._base.dtypes import float64
 from nbtensor._frontend import interpreter
 from nbtensor._frontend.interpreter import LOOPING, MAX_UNROLLED_ITEMS, RESULT, RETURNED, RUNNING, Frame
-from nbtensor._frontend.typed import merging, routines
+from nbtensor._frontend.typed import merging, numpy_loops
 from nbtensor._frontend.typed.arithmetic import widened
 from nbtensor._frontend.typed.arrays import ARRAYS, MAX_UNROLLED, ArrayView, may_alias, number, static
 from nbtensor._frontend.typed.library import NUMBERS, Items, Library
@@ -51,7 +51,7 @@ class TypedFrame(Frame):
         self._loops = 0  # the number of enclosing loops
         self._read_unset = False  # whether the loop's body has read a variable that may be unassigned
         # In library code, errors name the caller's line.
-        self._is_library_code = function.__globals__ is vars(routines)
+        self._is_library_code = function.__globals__ is vars(numpy_loops)
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         materialized = self.arrays.materialized
@@ -84,7 +84,7 @@ class TypedFrame(Frame):
             and node.func.id in self.function.__globals__
         ):
             function, values = self._visit(node.func), [*map(self._visit, node.args)]
-            if function is routines.wrong_rank:
+            if function is numpy_loops.wrong_rank:
                 return function(*static((*values,)))
             return self._inner(function, function).call(values, {})
         return super()._Call(node)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, float64, int64
-from nbtensor._frontend.typed import routines
+from nbtensor._frontend.typed import numpy_loops
 from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
 from nbtensor._frontend.typed.arrays import (
     ARRAYS,
@@ -72,8 +72,8 @@ class NumPy:
             except TypeError as error:
                 raise TypeError(f"np.{name} takes other arguments here: {error}") from None
             return own(*values, **options)
-        if name in (*routines.__all__, "python_extreme"):
-            return self._inlined(getattr(routines, name), values, options)
+        if name in (*numpy_loops.__all__, "python_extreme"):
+            return self._inlined(getattr(numpy_loops, name), values, options)
         if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
             return NotImplemented
         return self._ufunc(ours, values[: ufunc.nin], *values[ufunc.nin :], **options)

@@ -11,7 +11,7 @@ from nbtensor._core.state import is_tracked
 from nbtensor._core.storage import overlap
 from nbtensor._core.tracing import lifted
 from nbtensor._ops.creation import zeros
-from nbtensor._ops.history import address, base_of, through
+from nbtensor._ops.history import address, base_of, window_view
 from nbtensor._tensor import Tensor
 
 
@@ -65,11 +65,11 @@ class Overlaps:
             x, window = self._inputs[k], self._windows[k]
             found[k] = zeros(self._sizes[k] if k == leader else 0, x.dtype, device=x.device)
             once = tuple(slice(None) if n else slice(1) for n in window.strides)
-            through(window, found[leader])[*once, ...] = x[*once, ...]
+            window_view(window, found[leader])[*once, ...] = x[*once, ...]
         return found
 
     def part(self, position: int, buffers: dict[int, Tensor]) -> Tensor:
         """Return the new values of the input at `position`, given the buffers that the call wrote."""
         if position not in self.leaders:
             return buffers[position]
-        return through(self._windows[position], buffers[self.leaders[position]])
+        return window_view(self._windows[position], buffers[self.leaders[position]])

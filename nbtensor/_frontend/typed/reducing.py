@@ -17,9 +17,9 @@ from nbtensor._frontend.typed.arrays import (
     size_of,
 )
 from nbtensor._njit import scalar_ops
+from nbtensor._njit.chunking import identity
 from nbtensor._njit.formulas import nan_larger, nan_smaller, unordered_add
-from nbtensor._njit.program import ONE, ZERO, Kind, Value, constant
-from nbtensor._njit.reductions import identity
+from nbtensor._njit.program import ONE, ZERO, Opcode, Value, constant
 
 REDUCTIONS: dict[str, Any] = {
     "sum": unordered_add, "mean": unordered_add, "prod": scalar_ops.multiply,
@@ -105,5 +105,5 @@ def product(arrays: ArrayBuilder, x: ArrayView, y: ArrayView) -> Any:
     rows, columns = x.shape[0] if rank else ONE, y.shape[1] if y.shape[1:] else ONE
     left, right = (ZERO, *x.strides)[-2:], (*y.strides, ZERO)[:2]
     matrices = (x.buffer, x.offset, *left, y.buffer, y.offset, *right, out.buffer, ZERO, columns, ONE)
-    b.emit(Kind.PRODUCT, [rows, columns, inner, *matrices], [])
+    b.emit(Opcode.PRODUCT, [rows, columns, inner, *matrices], [])
     return out

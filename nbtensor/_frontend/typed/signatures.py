@@ -17,7 +17,7 @@ from nbtensor._base.dtypes import bool_, float64, int64
 from nbtensor._core.state import TensorState
 from nbtensor._frontend.typed.arrays import ArrayBuilder, ArrayView, rebuilt, size_of
 from nbtensor._frontend.typed.numpy_functions import supported_dtype
-from nbtensor._njit.program import ZERO, AliasSet, Program, Value
+from nbtensor._njit.program import ZERO, AliasSet, LoopProgram, Value
 
 ARRAY, NUMBER, TUPLE, FIXED = "array", "number", "tuple", "fixed"
 ArgumentType: TypeAlias = tuple[Any, ...]
@@ -92,7 +92,7 @@ class Parameters:
     passed after all other scalars.
     """
 
-    def __init__(self, arrays: ArrayBuilder, program: Program, leaders: dict[int, int]) -> None:
+    def __init__(self, arrays: ArrayBuilder, program: LoopProgram, leaders: dict[int, int]) -> None:
         self._arrays, self._program, self._leaders = arrays, program, leaders
         self.captures: list[Capture] = []
         self.given: list[Any] = []  # the symbolic array for each array argument

@@ -15,10 +15,10 @@ from nbtensor._frontend.typed.library import NUMBERS, Library
 from nbtensor._frontend.typed.signatures import ArgumentType, Capture, Parameters
 from nbtensor._njit.analysis import written
 from nbtensor._njit.builder import ProgramBuilder
+from nbtensor._njit.chunking import chunked
 from nbtensor._njit.launches import is_work_for_one_thread
 from nbtensor._njit.maths import choose_maths
-from nbtensor._njit.program import ZERO, Block, Program, ResultBuffer
-from nbtensor._njit.reductions import chunked
+from nbtensor._njit.program import ZERO, Block, LoopProgram, ResultBuffer
 from nbtensor._njit.rewriting import simplified
 from nbtensor._njit.routine import Routine
 
@@ -91,7 +91,7 @@ def translated(
         return TypedFrame(routine, library, options | {"floats": ()}).call(values, named)
 
     with ProgramBuilder() as b:
-        program, arrays = Program(b.block), ArrayBuilder(b, is_cuda(device))
+        program, arrays = LoopProgram(b.block), ArrayBuilder(b, is_cuda(device))
         parameters = Parameters(arrays, program, leaders)
         library = Library(arrays, settings.boundscheck, parameters.captured, inlined)
         frame = TypedFrame(function, library, options)
@@ -123,7 +123,7 @@ def translated(
     return Translation(routine, result, count, parameters.captures, parameters.names, only_checks)
 
 
-def _result(x: Any, arrays: ArrayBuilder, parameters: Parameters, program: Program) -> Any:
+def _result(x: Any, arrays: ArrayBuilder, parameters: Parameters, program: LoopProgram) -> Any:
     """Register `x` as a result of the program, and return its placeholder."""
     if x is None or isinstance(x, str):
         return x

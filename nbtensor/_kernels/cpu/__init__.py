@@ -6,7 +6,7 @@ Each module is imported on first use, which keeps `import nbtensor` fast.
 import importlib.util
 from types import ModuleType
 
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 
 
 def __getattr__(name: str) -> ModuleType:

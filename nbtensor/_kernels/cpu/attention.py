@@ -37,7 +37,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import advance, fma, like, pointer, prefetch, select
 from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread, store_lanes, sums_of_four
+from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, splat, store_lanes, sums_of_four
 
 FEW = 16  # up to this many query rows in a head, its keys are read in place
 FEW_AT_ONCE = 3  # such rows in a tile; with four keys they fill the registers of AVX2
@@ -47,7 +47,7 @@ MAXIMUM, NEW_MAXIMUM, TOTALS = 0, 1, 16
 
 
 def attend(
-    q: Array, k: Array, v: Array, mask: Any, seed: Any, settings: at.Settings, few: int = FEW
+    q: Array, k: Array, v: Array, mask: Any, seed: Any, settings: at.AttentionOptions, few: int = FEW
 ) -> list[Array]:
     """Return the arrays that `result_types` describes. No operand may be empty."""
     out, sums = [buffer_pool.empty(*pair) for pair in at.result_types(q, k, v, settings=settings)]
@@ -149,7 +149,7 @@ def _start(results: Matrix, running: Matrix, count: int, tile: RegisterTile) -> 
     blocks.fill(results.data, 0, count * results.pitch, tile.zero, tile.width)
     for r in range(count):
         row(running, r)[MAXIMUM] = at.hidden(tile.zero)
-        store_lanes(row(running, r), TOTALS, tile.pair, spread(tile.zero, tile.pair))
+        store_lanes(row(running, r), TOTALS, tile.pair, splat(tile.zero, tile.pair))
 
 
 @jitable
@@ -166,7 +166,7 @@ def _dot_keys(
     lanes, rows, down, value_down = tile.lanes, tile.rows, table[at.DOWN + at.KEY], table[at.DOWN + at.VALUE]
     for j in range(span.start, span.stop, 4):
         keys = [head[at.KEY] + (span.first + min(j + n, span.stop - 1)) * down for n in range(4)]
-        sums = [[spread(tile.zero, lanes) for n in range(4)] for r in range(rows)]
+        sums = [[splat(tile.zero, lanes) for n in range(4)] for r in range(rows)]
         for c in range(0, table[at.WIDTH], lanes):
             query_parts = [load_lanes(row(queries, r), c, lanes, lanes) for r in range(rows)]
             lines = [blocks.read(keys[n] + c * BYTES[kind], kind, lanes) for n in range(4)]
@@ -183,7 +183,7 @@ def _dot_keys(
 def _exponentiate(scores: Matrix, span: Span, running: Matrix, results: Matrix, tile: RegisterTile) -> None:
     """Exponentiate a tile's scores. Where a row's maximum rises, rescale what it has summed so far."""
     lanes, pair, rows = tile.lanes, tile.pair, tile.rows
-    maxima = [spread(row(running, r)[MAXIMUM], pair) for r in range(rows)]
+    maxima = [splat(row(running, r)[MAXIMUM], pair) for r in range(rows)]
     for j in range(span.start, span.stop, pair):
         maxima = [max(maxima[r], load_lanes(row(scores, r), j, pair, pair)) for r in range(rows)]
     for r in unrolled_range(rows):
@@ -192,7 +192,7 @@ def _exponentiate(scores: Matrix, span: Span, running: Matrix, results: Matrix, 
         state, line, result = row(running, r), row(scores, r), row(results, r)
         before, maximum, total = state[MAXIMUM], state[NEW_MAXIMUM], load_lanes(state, TOTALS, pair, pair)
         if (before < maximum) & (before > at.hidden(before)):
-            factor = spread(exp_flushed(before - maximum), lanes)
+            factor = splat(exp_flushed(before - maximum), lanes)
             for c in range(0, results.pitch, lanes):
                 store_lanes(result, c, lanes, chain(factor, load_lanes(result, c, lanes, lanes)))
             total *= exp_flushed(before - maximum)

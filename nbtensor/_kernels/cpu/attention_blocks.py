@@ -17,10 +17,10 @@ from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.layout import round_up
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.attention import BYTES, STORED
-from nbtensor._runtime.hints import rarely, unrolled_range
+from nbtensor._runtime.hints import unlikely, unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, like, on_stack, pointer, prefetch, select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
-from nbtensor._runtime.lanes import any_lane, load_lanes, spread, store_lanes, transposed_lanes
+from nbtensor._runtime.lanes import any_lane, load_lanes, splat, store_lanes, transposed_lanes
 
 WIDEST = 32  # the most lanes in a tile; wider ones would be mostly padding for narrow heads
 MAX_KEYS = 256  # in a block
@@ -99,7 +99,7 @@ def lines_of(matrix: Matrix, top: int, tile: RegisterTile) -> Lines:
 def fill(target: Pointer, start: int, stop: int, value: Scalar, lanes: int) -> None:
     """Fill `target[start:stop]` in whole vectors, which may write past `stop`."""
     for c in range(start, stop, lanes):
-        store_lanes(target, c, lanes, spread(value, lanes))
+        store_lanes(target, c, lanes, splat(value, lanes))
 
 
 # Copying
@@ -246,7 +246,7 @@ def visible(
 
 @jitable
 def _any_visible(bias: Matrix, rows: int, start: int, lanes: int) -> bool:
-    seen = spread(False, lanes)
+    seen = splat(False, lanes)
     for r in range(rows):
         line = load_lanes(row(bias, r), start, lanes, lanes)
         seen |= line != at.hidden(line)
@@ -309,7 +309,7 @@ def _product(
     If `masks_zeros`, a tile with a NaN is recomputed without the zeros' terms.
     """
     width, rows = tile.width, tile.rows
-    starts, sums = [row(a, r) for r in range(rows)], [spread(tile.zero, width) for r in range(rows)]
+    starts, sums = [row(a, r) for r in range(rows)], [splat(tile.zero, width) for r in range(rows)]
     if b.kind == tile.kind:
         first, pitch = pointer(b.address, STORED[b.kind]), b.pitch // BYTES[b.kind]
         sums = register_tile.multiply_tile(sums, starts, across, first, pitch, depth, width)
@@ -321,7 +321,7 @@ def _product(
         probe, recomputed = sums[0], on_stack(STORED[tile.kind], rows * width)
         for n in unrolled_range(1, rows):
             probe += sums[n]
-        if rarely(any_lane(probe != probe)):
+        if unlikely(any_lane(probe != probe)):
             for r in range(rows):
                 store_lanes(recomputed, r * width, width, _without_zeros(row(a, r), across, b, depth, tile))
             sums = [load_lanes(recomputed, r * width, width, width) for r in range(rows)]
@@ -330,7 +330,7 @@ def _product(
 
 @jitable
 def _without_zeros(factors: Pointer, across: int, b: Lines, depth: int, tile: RegisterTile) -> Scalar:
-    total = spread(tile.zero, tile.width)
+    total = splat(tile.zero, tile.width)
     for k in range(depth):
         factor, line = factors[k * across], read(b.address + k * b.pitch, b.kind, tile.width)
         if factor != tile.zero:

@@ -32,7 +32,7 @@ from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.intrinsics import advance, like, pointer, select
 from nbtensor._runtime.jit import ConstPointer, Pointer, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, splat, store_lanes
 
 ENOUGH_TASKS = 32  # tasks in a round; more would suit more threads, and take more rounds
 MIN_BLOCKS = 2  # the fewest blocks in a part
@@ -50,7 +50,7 @@ class _Saved(NamedTuple):
 
 def gradients(
     q: Array, k: Array, v: Array, mask: Any, seed: Any, grad: Array, out: Array, sums: Array,
-    settings: at.Settings,
+    settings: at.AttentionOptions,
 ) -> list[Array]:  # fmt: skip
     """Return the arrays that `gradient_types` describes.
 
@@ -176,7 +176,7 @@ def _prepare(
 
     That mean equals the dot product of the query's result with that result's cotangent.
     """
-    lanes, number, zeros = tile.lanes, places.data[at.QUERY_NUMBER], spread(tile.zero, tile.lanes)
+    lanes, number, zeros = tile.lanes, places.data[at.QUERY_NUMBER], splat(tile.zero, tile.lanes)
     blocks.copy_queries(buffer, table, places, at.GRAD, 1, 1, tile)
     blocks.copy_queries(submatrix(buffer, 1, 0), table, places, at.OUT, 1, 1, tile)
     total = zeros

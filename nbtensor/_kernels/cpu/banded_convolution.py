@@ -15,7 +15,7 @@ from nbtensor._kernels.cpu import elementwise, statistics, tuning
 from nbtensor._kernels.cpu.bands import ACROSS, EXTENT, MOVER, Bands, band_at, bands_of, stager
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.register_tile import ROWS
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, multiply_by_tables, pointer
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer
@@ -28,7 +28,7 @@ SEGMENTS, PARTIAL_BYTES = 16, 1 << 23  # limits on the number and the total size
 
 
 def correlate(
-    x: Array, weight: Array, bias: Array | None, windows: tuple[Window, Window], out: Array
+    x: Array, weight: Array, bias: Array | None, windows: tuple[SlidingWindow, SlidingWindow], out: Array
 ) -> None:
     """Store the convolution in `out`, which may have any layout."""
     (groups, outputs, inputs), size = weight.shape[:3], x.itemsize
@@ -46,7 +46,7 @@ def correlate(
     _correlate.run(tasks, weight, bias, *tables, *scratch, *functions, *sizes, parts, units * parts, tasks)
 
 
-def weight_gradient(x: Array, g: Array, windows: tuple[Window, Window], groups: int) -> Array:
+def weight_gradient(x: Array, g: Array, windows: tuple[SlidingWindow, SlidingWindow], groups: int) -> Array:
     """Return the gradient of the weights, as (groups, outputs, inputs * rows * columns)."""
     inputs, outputs, size = x.shape[1] // groups, g.shape[1] // groups, x.itemsize
     bands = _bands(x, inputs, windows, g)
@@ -70,7 +70,7 @@ def weight_gradient(x: Array, g: Array, windows: tuple[Window, Window], groups: 
     return elementwise.copy(statistics.total(sums, (0,), x.dtype)[0, :, :depth, :outputs].mT)
 
 
-def _bands(x: Array, inputs: int, windows: tuple[Window, Window], out: Array) -> Bands:
+def _bands(x: Array, inputs: int, windows: tuple[SlidingWindow, SlidingWindow], out: Array) -> Bands:
     return bands_of((inputs, *x.shape[2:]), x.strides[1:], x.itemsize, windows, out.shape[2:])
 
 

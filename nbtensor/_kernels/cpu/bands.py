@@ -15,7 +15,7 @@ from nbtensor._base.dtypes import SIGNED, Array, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.move import LINE, mover
-from nbtensor._kernels.layout import Window, even_part_size
+from nbtensor._kernels.layout import SlidingWindow, even_part_size
 from nbtensor._runtime.intrinsics import advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import native
@@ -38,10 +38,10 @@ class Bands(NamedTuple):
 
 @tuning.planner
 def bands_of(
-    shape: Shape, strides: Shape, size: int, windows: tuple[Window, Window], results: Shape
+    shape: Shape, strides: Shape, size: int, windows: tuple[SlidingWindow, SlidingWindow], results: Shape
 ) -> Bands:
     """Plan the bands for images of this (channels, height, width), with elements of `size` bytes."""
-    (max_results, budget), channels, lanes = tuning.band, shape[0], LINE // size
+    (max_results, budget), channels, lanes = tuning.convolution_band, shape[0], LINE // size
     budget //= (
         channels * size * min(windows[0].size, windows[0].stride) * min(windows[1].size, windows[1].stride)
     )
@@ -74,7 +74,7 @@ def bands_of(
     )
 
 
-def _taps(window: Window, band: int) -> list[tuple[int, int]]:
+def _taps(window: SlidingWindow, band: int) -> list[tuple[int, int]]:
     """Return the origin of each tap's plane, and the tap's shift in it. Distant taps get a plane each."""
     apart = window.dilation > band * window.stride
     places = [

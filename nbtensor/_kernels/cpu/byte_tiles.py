@@ -35,7 +35,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, pointer, prefetch, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
-from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, spread, store_lanes, transposed_lanes
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, splat, store_lanes, transposed_lanes
 
 LANES = 64  # vectors in a panel
 CHUNK = 48  # rows that are loaded at a time; a multiple of every tile height
@@ -134,21 +134,21 @@ def loader(scheme: Scheme) -> Function:
         for run in range(whole):
             prefetch(codes + run * size + CHUNK * pitch)
             store_lanes(row, run * RUN, RUN, levels(codes + run * size))
-        store_lanes(row, whole * RUN, LINE, spread(np.int8(0), LINE))
+        store_lanes(row, whole * RUN, LINE, splat(np.int8(0), LINE))
         if whole * RUN < rows[LENGTH]:
             last = levels(zero_padded_run(codes + whole * size, pitch - whole * size))
             store_lanes(row, whole * RUN, RUN, select(first_lanes(rows[LENGTH] - whole * RUN, RUN), last, 0))
 
     @jitable
     def total_of(row: Pointer, first: int, stop: int) -> Scalar:
-        earlier = later = spread(np.int32(0), RUN // 4)  # two alternating accumulators hide the latency
+        earlier = later = splat(np.int32(0), RUN // 4)  # two alternating accumulators hide the latency
         for i in range(first, stop, RUN):
-            earlier, later = later, add_quads(earlier, spread(np.uint8(1), RUN), load_lanes(row, i, RUN, RUN))
+            earlier, later = later, add_quads(earlier, splat(np.uint8(1), RUN), load_lanes(row, i, RUN, RUN))
         return fold_lanes(np.int32(earlier + later), "add")
 
     @jitable
     def square_of(row: Pointer, first: int, stop: int) -> Scalar:
-        squares = spread(np.float32(0), RUN)
+        squares = splat(np.float32(0), RUN)
         for i in range(first, stop, RUN):
             x = np.float32(load_lanes(row, i, RUN, RUN))
             squares = fma(x, x, squares)
@@ -197,7 +197,7 @@ def multiplier() -> Function:
     @jitable
     def add_product(total: Scalar, panel: int, quad: Scalar, width: int) -> Scalar:
         line = load_lanes(pointer(panel, np.uint8), 0, 4 * width, 4 * width)
-        return add_quads(total, line, view_lanes(spread(quad, width), np.int8))
+        return add_quads(total, line, view_lanes(splat(quad, width), np.int8))
 
     @jitable
     def tile(sums: Sequence[Scalar], panel: int, weights: int, pitch: int, quads: int) -> Sequence[Scalar]:
@@ -217,7 +217,7 @@ def multiplier() -> Function:
         totals: Pointer, panel: int, weights: int, pitch: int, quads: int, adds: bool, rows: int
     ) -> None:
         for lane in range(0, LANES, lanes):
-            sums = [spread(np.int32(0), lanes) for _ in range(rows)]
+            sums = [splat(np.int32(0), lanes) for _ in range(rows)]
             if adds:
                 sums = [load_lanes(totals, r * LANES + lane, lanes, lanes) for r in range(rows)]
             sums = tile(sums, panel + 4 * lane, weights, pitch, quads)

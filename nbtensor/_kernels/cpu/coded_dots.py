@@ -42,11 +42,11 @@ from nbtensor._runtime.byte_lanes import (
     shuffles_bytes,
     some_lanes,
 )
-from nbtensor._runtime.hints import rarely, unrolled_range
+from nbtensor._runtime.hints import unlikely, unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, on_stack, pointer, prefetch
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, settled, spread
+from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, scheduling_barrier, splat
 
 MAX_VECTORS = 4  # vectors that are multiplied in one pass over the rows
 PREFETCH_DISTANCE = 512  # bytes beyond the next tile of rows
@@ -127,7 +127,7 @@ def values_of(scheme: Scheme, shifted: bool) -> Function:
     @jitable
     def values(address: int, scale: Scalar, offset: Scalar) -> Scalar:
         if bits == 4 and permutes_floats():
-            table, factor = level(np.uint8(lane_numbers(16))), some_lanes(spread(scale, RUN), 0, 16)
+            table, factor = level(np.uint8(lane_numbers(16))), some_lanes(splat(scale, RUN), 0, 16)
             table = fma(table, factor, offset) if shifted else table * factor
             return look_up_nibbles(table, address, distance, high_first)
         return fma(levels(address), scale, offset) if shifted else levels(address) * scale
@@ -154,7 +154,7 @@ def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) ->
         if scales_last:
             found = levels(codes)
             first = some_lanes(found, 0, width) * some_lanes(line, 0, width)
-            return settled(
+            return scheduling_barrier(
                 fma(_add_products(first, found, line, width, width), some_lanes(scale, 0, width), total)
             )
         return _add_products(total, values(codes, scale, offset), line, 0, width)
@@ -178,9 +178,9 @@ def _integer_term(scheme: Scheme, shifted: bool, width: int) -> Function:
             sums = dot_quads(load_lanes(pointer(codes, np.int8), 0, RUN, RUN), line)
         else:
             biased = np.uint8(load_codes(codes, bits, distance, high_first) ^ flip)
-            sums = np.int32(dot_quads(biased, line) - dot_quads(spread(np.uint8(zero), RUN), line))
+            sums = np.int32(dot_quads(biased, line) - dot_quads(splat(np.uint8(zero), RUN), line))
         if shifted:
-            vector_sums = narrowed(dot_quads(spread(np.uint8(1), RUN), line), width)
+            vector_sums = narrowed(dot_quads(splat(np.uint8(1), RUN), line), width)
             total = fma(np.float32(vector_sums), offset * step, total)
         return fma(np.float32(narrowed(sums, width)), some_lanes(scale, 0, width) * step, total)
 
@@ -233,7 +233,7 @@ def _tile(
         pitch, runs = rows[PITCH], (rows[LENGTH] + RUN - 1) // RUN
         starts = [rows[CODES] + indices[r] * pitch for r in range(height)]
         groups = [indices[r] * rows[SCALE_PITCH] for r in range(height)]
-        sums = [spread(np.float32(0), width) for _ in range(height * vectors)]
+        sums = [splat(np.float32(0), width) for _ in range(height * vectors)]
         # With fixed blocks a group is one run, and the loop over its runs compiles to nothing.
         runs_per_group = 1 if is_fixed else (rows[BLOCK] + RUN - 1) // RUN
         prefetched = starts[0] + height * pitch + PREFETCH_DISTANCE
@@ -245,7 +245,7 @@ def _tile(
             for line in range(0, height * rows[SCALE_PITCH] * scale_size, LINE):
                 prefetch(address_of(advance(all_scales, groups[0] + 2 * height * rows[SCALE_PITCH])) + line)
         for first in range(done, runs, runs_per_group):
-            scales = [factor_of(spread(all_scales[groups[r]], RUN)) for r in range(height)]
+            scales = [factor_of(splat(all_scales[groups[r]], RUN)) for r in range(height)]
             offsets = [all_offsets[groups[r]] if shifted else 0 for r in range(height)]
             all_scales, all_offsets = advance(all_scales, 1), advance(all_offsets, 1)
             run, stop = first, min(first + runs_per_group, pitch // size)
@@ -293,7 +293,7 @@ def _kernel(scheme: Scheme, shifted: bool, int8_input: bool, vectors: int) -> Ke
                 sums = fast_tile(
                     rows, indices, advance(x, first * pitch), advance(steps, first * step_pitch), step_pitch
                 )
-                if scales_last and rarely(not abs(sums[0] + sums[1] + sums[2] + sums[3]) < math.inf):
+                if scales_last and unlikely(not abs(sums[0] + sums[1] + sums[2] + sums[3]) < math.inf):
                     sums = safe_tile(rows, indices, x, steps, step_pitch)
                 for k in unrolled_range(len(sums)):
                     out[(first + k % vectors) * count + indices[k // vectors]] = sums[k]

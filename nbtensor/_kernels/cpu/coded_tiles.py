@@ -36,7 +36,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, fma, pointer, prefetch
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
-from nbtensor._runtime.lanes import load_lanes, spread, store_lanes, transposed_lanes
+from nbtensor._runtime.lanes import load_lanes, splat, store_lanes, transposed_lanes
 
 SIDE = 8  # rows that are decoded together, and transposed in registers
 PANELS = 2  # panels that a vector is multiplied by while it is in L1
@@ -152,12 +152,12 @@ def _integer_tile(
 ) -> Sequence[Scalar]:  # fmt: skip
     words = [pointer(address_of(starts[m]), np.int32) for m in range(len(starts))]
     for run in range(runs):
-        totals = [spread(np.int32(0), SIDE) for _ in range(len(sums))]
+        totals = [splat(np.int32(0), SIDE) for _ in range(len(sums))]
         for first in range(run * QUADS, run * QUADS + QUADS, per_load):
             loaded = [load_lanes(words[m], first, per_load, per_load) for m in range(len(starts))]
             for quad in unrolled_range(per_load):
                 lines = [view_lanes(load_lanes(panel, part * SIDE, SIDE, SIDE), np.int8) for part in range(2)]
-                fours = [spread(some_lanes(loaded[m], quad, 1), SIDE) for m in range(len(starts))]
+                fours = [splat(some_lanes(loaded[m], quad, 1), SIDE) for m in range(len(starts))]
                 found = [
                     dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))
                 ]
@@ -196,7 +196,7 @@ def _kernel(int8_input: bool) -> Kernel:
     ) -> None:  # fmt: skip
         count, stride = rows[ROWS], np.int64(step_pitch > 1)
         blocks = (count + PANELS * width - 1) // (PANELS * width)
-        zeros = [spread(np.float32(0), lanes) for _ in range(height * parts)]
+        zeros = [splat(np.float32(0), lanes) for _ in range(height * parts)]
         for unit in range(units * task // tasks, units * (task + 1) // tasks):
             top, begin = unit % blocks * PANELS * width, unit // blocks * batch
             used = min(PANELS, (count - top + width - 1) // width)

@@ -80,9 +80,9 @@ class HostRecorder(Recorder):
 
     # Hand-written kernels
 
-    def launch(self, launch: kernel.Launch, tasks: int, threads: int) -> None:
+    def launch(self, launch: kernel.BoundKernel, tasks: int, threads: int) -> None:
         words = struct.unpack(f"{len(launch.words) // 8}q", launch.words)
-        pairs = [*map(self.pair, words), (Memory(threads * launch.share, CPU), 0)]
+        pairs = [*map(self.pair, words), (Memory(threads * launch.scratch_bytes, CPU), 0)]
         for k, argument in enumerate(launch.arguments):
             if type(argument) is float:
                 pairs[k] = ZERO_SLOT, words[k]
@@ -114,7 +114,7 @@ class HostRecorder(Recorder):
     def reduce(self, fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float) -> Any:
         if fold.finish is None:
             self.refuse()
-        shape = shapes.collapsed(arrays[0].shape, axes)
+        shape = shapes.after_reduction(arrays[0].shape, axes)
         totals = self.empty(shape, fold.terms.dtype)
         self._generate(
             fold.terms, arrays, totals, arrays[0], fold.combine if shape != arrays[0].shape else None

@@ -21,7 +21,7 @@ from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.intrinsics import fma, select
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
-from nbtensor._runtime.lanes import load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import load_lanes, splat, store_lanes
 
 # Inputs whose errors propagate within one kernel call. Errors from earlier bands arrive by a matrix product.
 BAND = 64
@@ -94,7 +94,7 @@ def _search(scheme: Scheme, shifted: bool) -> Kernel:
         task: int, values: ConstPointer, energy: ConstPointer, clips: ConstPointer, scales: Pointer,
         offsets: Pointer, cached: Pointer, choices: int, length: int, rows: int, block: int, tasks: int,
     ) -> None:  # fmt: skip
-        panels, zero = (rows + width - 1) // width, spread(np.float32(0), width)
+        panels, zero = (rows + width - 1) // width, splat(np.float32(0), width)
         for group in range((length + block - 1) // block):
             first, size = group * block, min(block, length - group * block)
             for panel in range(panels * task // tasks, panels * (task + 1) // tasks):

@@ -8,11 +8,11 @@ from __future__ import annotations
 from nbtensor._base.dtypes import Array
 from nbtensor._kernels.cpu import banded_convolution, depthwise, matmul, pointwise
 from nbtensor._kernels.cpu.elementwise import assign, contiguous
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._kernels.phases import correlate_by_phases
 from nbtensor._runtime import buffer_pool
 
-Windows = tuple[Window, Window]
+Windows = tuple[SlidingWindow, SlidingWindow]
 
 
 def correlate(x: Array, weight: Array, bias: Array | None, windows: Windows, out: Array) -> None:

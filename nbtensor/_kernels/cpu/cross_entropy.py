@@ -15,7 +15,7 @@ from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.intrinsics import address_of, advance, like, prefetch, select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import first_lanes, fold_lanes, lane_numbers, load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, lane_numbers, load_lanes, splat, store_lanes
 
 WIDTH = 16  # lanes in a vector
 
@@ -83,7 +83,7 @@ def _backward(dtype: DType) -> Kernel:
     @jitable
     def gradients(x: Scalar, parts: Pointer, label: int, scale: Scalar) -> Scalar:
         is_label = np.int32(lane_numbers(WIDTH)) == np.int32(max(-1, min(label, WIDTH)))
-        return chain(spread(scale, WIDTH), exp_nonpositive(x - parts[0] - parts[1]) - like(x, is_label))
+        return chain(splat(scale, WIDTH), exp_nonpositive(x - parts[0] - parts[1]) - like(x, is_label))
 
     def run(
         task: int, x: Pointer, parts: Pointer, labels: Pointer, g: Pointer, out: Pointer,

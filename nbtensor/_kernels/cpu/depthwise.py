@@ -36,13 +36,13 @@ from nbtensor._kernels.cpu.lane_bands import (
     stager,
 )
 from nbtensor._kernels.cpu.move import LINE
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, fma, prefetch
 from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.lanes import load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import load_lanes, splat, store_lanes
 
 # Up to this product of a group's inputs and outputs, it is best to vectorize across groups.
 NARROW, NARROW_FOR_WEIGHTS = 16, 64
@@ -51,7 +51,12 @@ UNITS = 16  # the weight gradient is split into this many units, if it has fewer
 
 
 def bands_for(
-    x: Array, weight: Shape, windows: tuple[Window, Window], out: Array, transposed: bool, max_pairs: int
+    x: Array,
+    weight: Shape,
+    windows: tuple[SlidingWindow, SlidingWindow],
+    out: Array,
+    transposed: bool,
+    max_pairs: int,
 ) -> LaneBands | None:
     """Plan the bands, or return None if a group exceeds `max_pairs` or too few lanes would be used."""
     groups, outputs, inputs = weight[:3]
@@ -175,7 +180,7 @@ def _correlation(dtype: DType) -> Kernel:
             )
             target = address_of(advance(out, number * outputs * area))
             for output in range(outputs):
-                start = load_lanes(biases, output * lanes, lanes, lanes) if bias else spread(item(0), lanes)
+                start = load_lanes(biases, output * lanes, lanes, lanes) if bias else splat(item(0), lanes)
                 output_filters = advance(filters, output * record[OUTPUT_PITCH] * lanes)
                 for k in range(tile_count):
                     upcoming = _prefetch_span(upcoming, portions[0])
@@ -204,7 +209,7 @@ def _gradient(dtype: DType) -> Kernel:
         starts = [advance(staged, terms[2 * min(k, count - 1)] * lanes) for k in range(TAPS)]
         down = record[DOWN + STRIDE] * record[ACROSS + EXTENT] * lanes
         across = record[ACROSS + STRIDE] * lanes
-        sums = [spread(item(0), lanes) for _ in range(TAPS)]
+        sums = [splat(item(0), lanes) for _ in range(TAPS)]
         for r in range(rows):
             upcoming = [_prefetch_span(upcoming[k], portions[k]) for k in range(2)]
             for at in range(r * down, r * down + columns * across, across):
@@ -232,7 +237,7 @@ def _gradient(dtype: DType) -> Kernel:
             segment, group = unit % segments, unit // segments * lanes
             used = min(lanes, record[GROUPS] - group)
             for k in range(group_weights):
-                store_lanes(totals, k * lanes, lanes, spread(item(0), lanes))
+                store_lanes(totals, k * lanes, lanes, splat(item(0), lanes))
             for piece in range(pieces * segment // segments, pieces * (segment + 1) // segments):
                 band, number = piece % bands, piece // bands * record[GROUPS] + group
                 call(

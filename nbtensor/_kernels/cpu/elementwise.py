@@ -90,9 +90,11 @@ def assign(target: Array, source: Array) -> Array:
 def _conversion(source: DType, target: DType) -> tuple[Program, int]:
     """Return the program for a cast, and NumPy's cutoff factor for it on contiguous arrays."""
     if source == target:
-        return Program((source,)), tuning.patience(source)
+        return Program((source,)), tuning.numpy_cutoff_factor(source)
     is_slow = is_half(source) or is_half(target)
-    return cast(source, target), 1 if is_slow else min(tuning.patience(source), tuning.patience(target))
+    return cast(source, target), 1 if is_slow else min(
+        tuning.numpy_cutoff_factor(source), tuning.numpy_cutoff_factor(target)
+    )
 
 
 def copy(x: Array, dtype: DType | None = None) -> Array:

@@ -18,7 +18,7 @@ from nbtensor._runtime import lanes
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import like, pointer, select
 from nbtensor._runtime.jit import Function, Scalar, jitable
-from nbtensor._runtime.lanes import first_lanes, fold_lanes, lane_numbers, load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, lane_numbers, load_lanes, splat, store_lanes
 from nbtensor._runtime.native import direct
 
 # START clears the accumulators. ALONG folds each row of a tile into one, and ACROSS each column. MERGE adds
@@ -72,7 +72,7 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
     for k, dtype in enumerate(program.inputs):
         whole, part = (f"load_lanes(p[{k}], i, {count}, {width})" for count in (width, "count"))
         loads += [f"v{k} = {whole} if count == {width} else {part}", f"v{k} = {loaded(dtype, f'v{k}')}"]
-    body = [*loads, *program.statements(), f"return spread({program.result}, {width})"]
+    body = [*loads, *program.statements(), f"return splat({program.result}, {width})"]
     fetches = [
         f"prefetch(address_of(advance(p[0], i)) + distance + {offset})"
         for offset in range(0, width * program.inputs[0].itemsize, LINE)
@@ -101,7 +101,7 @@ def _combining(fold: Fold) -> Function:
     combine, total_type, how = COMBINE[fold.combine], fold.terms.dtype.type, fold.combine
     result_type = in_memory(fold.finish.dtype).type
     start = np.iinfo(total_type).min if how == "max" else int(how == "multiply")
-    result = f"return spread({stored(fold.finish.dtype, fold.finish.result)}, {width})"
+    result = f"return splat({stored(fold.finish.dtype, fold.finish.result)}, {width})"
     finish = jitable(define("finish(v0, v1)", [*fold.finish.statements(), result], **vars(lanes)))
     streams = not tuning.processor().startswith("znver")
 
@@ -109,7 +109,7 @@ def _combining(fold: Fold) -> Function:
         frame, totals, identity = (
             pointer(at, np.int64),
             pointer(state, total_type),
-            spread(total_type(start), width),
+            splat(total_type(start), width),
         )
         if phase == ALONG:
             whole, part = (
@@ -178,18 +178,18 @@ def _locating(fold: Fold) -> Function:
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
         frame, keys = pointer(at, np.int64), pointer(state, key_type)
-        positions, identity = pointer(state + extra, np.int64), spread(key_type(lowest), width)
+        positions, identity = pointer(state + extra, np.int64), splat(key_type(lowest), width)
         origin, down, across = frame[counter + AT], frame[counter + PITCH], frame[counter + COLUMN_STEP]
         if phase == ALONG:
             whole = columns & -width
             for row in range(rows):
-                p, best, found_at = row_of(frame, row), identity, spread(np.int32(0), width)
+                p, best, found_at = row_of(frame, row), identity, splat(np.int32(0), width)
                 for i in range(0, whole, width):
                     ahead(p, i, PREFETCH_BYTES)
                     key = terms(p, i, width)
                     best, found_at = (
                         _greater(key, best),
-                        select(key > best, spread(np.int32(i), width), found_at),
+                        select(key > best, splat(np.int32(i), width), found_at),
                     )
                 if whole < columns:
                     ahead(p, whole, PREFETCH_BYTES)
@@ -198,11 +198,11 @@ def _locating(fold: Fold) -> Function:
                     )
                     best, found_at = (
                         _greater(key, best),
-                        select(key > best, spread(np.int32(whole), width), found_at),
+                        select(key > best, splat(np.int32(whole), width), found_at),
                     )
                 best_key, places = fold_lanes(best, "max"), np.int32(found_at + np.int32(lane_numbers(width)))
                 first = ~fold_lanes(
-                    select(best == best_key, ~places, spread(np.int32(-(2**31)), width)), "max"
+                    select(best == best_key, ~places, splat(np.int32(-(2**31)), width)), "max"
                 )
                 place, position = row * other, origin + row * down + first * across
                 keys[place], positions[place] = _better(keys[place], positions[place], best_key, position)
@@ -213,7 +213,7 @@ def _locating(fold: Fold) -> Function:
                 count = min(columns - i, width)
                 best, where = load_lanes(keys, i, count, width), load_lanes(positions, i, count, width)
                 if phase == START:
-                    best, where = identity, spread(NO_POSITION, width)
+                    best, where = identity, splat(NO_POSITION, width)
                 elif phase == FINISH:
                     store_lanes(pointer(other, np.int64), i, count, where)
                 elif phase == MERGE:
@@ -222,13 +222,13 @@ def _locating(fold: Fold) -> Function:
                         best, where, key, load_lanes(pointer(other + extra, np.int64), i, count, width)
                     )
                 else:  # positions increase down a tile, so within it the first of equal keys wins
-                    best_key, found_at = identity, spread(np.int32(top), width)
+                    best_key, found_at = identity, splat(np.int32(top), width)
                     for row in range(top, min(top + band, rows)):
                         ahead(row_of(frame, row), i, max(PREFETCH_BYTES, band * frame[PITCH]))
                         key = terms(row_of(frame, row), i, count)
                         best_key, found_at = (
                             _greater(key, best_key),
-                            select(key > best_key, spread(np.int32(row), width), found_at),
+                            select(key > best_key, splat(np.int32(row), width), found_at),
                         )
                     best, where = _better(best, where, best_key, origin + np.int64(found_at) * down)
                 store_lanes(keys, i, count, best)

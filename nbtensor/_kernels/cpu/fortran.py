@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import capsules
-from nbtensor._base.disturbances import imported, no_fork
+from nbtensor._base.critical_sections import imported, no_fork
 from nbtensor._base.dtypes import DType
 from nbtensor._kernels.cpu import tuning
 from nbtensor._runtime import blas_threads
 from nbtensor._runtime.intrinsics import address_of, advance, call, on_stack, pointer, select
 from nbtensor._runtime.jit import Function
-from nbtensor._runtime.kernel import Launch, address
+from nbtensor._runtime.kernel import BoundKernel, address
 from nbtensor._runtime.native import direct
 from nbtensor._runtime.recorders import recorder
 from nbtensor._runtime.thread_count import get_num_threads
@@ -54,7 +54,7 @@ def for_each(name: str, dtype: DType, count: int, *arguments: Any, is_large: boo
     words = [routine(name, dtype), count, tasks]
     for x in (*arguments, *[0] * (MAX_ARGUMENTS - len(arguments))):
         words += _encode_argument(x, dtype)
-    launch = Launch(_caller(), struct.pack(f"{len(words)}q", *words), 0, (), set())
+    launch = BoundKernel(_caller(), struct.pack(f"{len(words)}q", *words), 0, (), set())
     takes_many = any(x is ITEM_COUNT for x in arguments)
     limits_blas = not is_large and max(x.size // (1 if takes_many else len(x)) for x in arrays) >= THREADED
     if recording := recorder():
@@ -65,7 +65,7 @@ def for_each(name: str, dtype: DType, count: int, *arguments: Any, is_large: boo
         return
     with no_fork():
         if limits_blas:
-            blas_threads.borrow(lambda threads: launch.run(tasks, threads=threads))
+            blas_threads.with_one_thread(lambda threads: launch.run(tasks, threads=threads))
         else:
             launch.run(tasks)
 

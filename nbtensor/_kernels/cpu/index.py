@@ -58,7 +58,7 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
 def _numpy_cost(shape: Shape, indices: Sequence[Array], dtype: DType) -> int:
     """Estimate NumPy's cost in elements. It copies long runs as fast as we do, so those count for less."""
     size, picks = math.prod(shape), math.prod([index.size for index in indices])
-    return min(size, size // tuning.patience(dtype) + picks)
+    return min(size, size // tuning.numpy_cutoff_factor(dtype) + picks)
 
 
 @preparation

@@ -14,12 +14,12 @@ import numpy as np
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.layout import Window, even_part_size
+from nbtensor._kernels.layout import SlidingWindow, even_part_size
 from nbtensor._kernels.phases import Phase, phases_of
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, prefetch
 from nbtensor._runtime.jit import Function, Pointer, jitable
-from nbtensor._runtime.lanes import load_lanes, spread, store_lanes, transposed_lanes
+from nbtensor._runtime.lanes import load_lanes, splat, store_lanes, transposed_lanes
 from nbtensor._runtime.native import direct
 
 TILE = 7  # results that are accumulated together; with their weight, that is eight loads a tap
@@ -61,9 +61,9 @@ class _BandAxis(NamedTuple):
     reach: int  # the input pixels that the windows of one period cover
 
     @staticmethod
-    def of(window: Window, results: int, transposed: bool) -> _BandAxis:
+    def of(window: SlidingWindow, results: int, transposed: bool) -> _BandAxis:
         phases = phases_of(window, results) if transposed else [Phase(slice(0, None), slice(None), window)]
-        nonempty = [phase.window for phase in phases if phase.window.size] or [Window(1, 1, 1, 0)]
+        nonempty = [phase.window for phase in phases if phase.window.size] or [SlidingWindow(1, 1, 1, 0)]
         origin = min(w.start for w in nonempty)
         end = max(w.start + w.span for w in nonempty)
         return _BandAxis(phases, len(phases), 1 if transposed else window.stride, origin, end - origin)
@@ -82,14 +82,14 @@ class _BandAxis(NamedTuple):
 def lane_bands(
     image: Shape,
     weight: Shape,
-    windows: tuple[Window, Window],
+    windows: tuple[SlidingWindow, SlidingWindow],
     results: Shape,
     transposed: bool,
     dtype: DType,
 ) -> LaneBands | None:
     """Plan the bands for these heights and widths, or return None if one window exceeds the cache."""
     groups, outputs, inputs, *kernel = weight
-    taps, (max_results, max_pixels) = kernel[0] * kernel[1], tuning.band
+    taps, (max_results, max_pixels) = kernel[0] * kernel[1], tuning.convolution_band
     output_pitch, input_pitch = (taps, inputs * taps) if transposed else (inputs * taps, taps)
     inputs, outputs = (outputs, inputs) if transposed else (inputs, outputs)
     down, across = (_BandAxis.of(*pair, transposed) for pair in zip(windows, results, strict=True))
@@ -217,7 +217,7 @@ def stager(dtype: DType) -> Function:
     @jitable
     def clear(plane: Pointer, first: int, stop: int) -> None:
         for i in range(first, stop):
-            store_lanes(plane, i * lanes, lanes, spread(item(0), lanes))
+            store_lanes(plane, i * lanes, lanes, splat(item(0), lanes))
 
     def stage(words: int, places: int, staged: int, image: int, used: int, number: int, pads: int) -> None:
         record = pointer(words, np.int64)

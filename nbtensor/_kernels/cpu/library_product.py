@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbtensor._base.disturbances import no_fork
+from nbtensor._base.critical_sections import no_fork
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
@@ -33,18 +33,18 @@ def multiply(a: Array, b: Array, dtype: DType, shape: Shape, work: int) -> Array
     if a.shape[-1] < THIN and address(a) == address(b):  # NumPy would take `a @ a.T` as symmetric
         b = elementwise.copy(b)
     out = buffer_pool.empty(shape, dtype)
-    if work < tuning.shared_products[0] or (recorder() and work <= tuning.shared_products[1]):
+    if work < tuning.parallel_products[0] or (recorder() and work <= tuning.parallel_products[1]):
         return quiet().run(np.matmul, a, b, out)
-    stacks = _as_stacks(a, b, out) if dtype.kind == "f" and work <= tuning.shared_products[1] else None
+    stacks = _as_stacks(a, b, out) if dtype.kind == "f" and work <= tuning.parallel_products[1] else None
     if recording := recorder():
         recording.refuse()  # BLAS's own threads serve these best, and a step in Python costs them nothing
     if stacks is None:
         with no_fork():
             return quiet().run(np.matmul, a, b, out)
     _prepare(dtype)
-    max_tasks = max(1, min(get_num_threads(), work // tuning.product_task))
+    max_tasks = max(1, min(get_num_threads(), work // tuning.blas_task_work))
     with no_fork():
-        blas_threads.borrow(lambda threads: _run_split(stacks, min(threads, max_tasks)))
+        blas_threads.with_one_thread(lambda threads: _run_split(stacks, min(threads, max_tasks)))
     return out
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import _umath_linalg as loops
 
-from nbtensor._base.disturbances import no_fork
+from nbtensor._base.critical_sections import no_fork
 from nbtensor._base.dtypes import Array, real_of
 from nbtensor._base.quiet import quiet
 from nbtensor._kernels.cpu import lapack, solvers, tuning

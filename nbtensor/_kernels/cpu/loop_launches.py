@@ -54,7 +54,7 @@ def product(operands: Sequence[LoopOperand]) -> Launch | None:
     sizes = count, a.shape[-2], a.shape[-1], out.shape[-1]
     inner = [_for_blas(x) for x in operands]
     work = math.prod(sizes)
-    tasks = max(1, min(get_num_threads(), work // tuning.product_task))
+    tasks = max(1, min(get_num_threads(), work // tuning.blas_task_work))
     if count >= 4 * tasks:
         split_axis, steps = 0, outer
     elif sizes[1] >= sizes[3]:
@@ -63,7 +63,7 @@ def product(operands: Sequence[LoopOperand]) -> Launch | None:
         split_axis, steps = 3, (0, inner[1][1], inner[2][1])
     strides = [*outer, *(stride for pair in inner for stride in pair)]
     launch = _launch(np.matmul, operands, sizes, strides, split_axis, Axis(sizes[split_axis], steps), tasks)
-    return launch._replace(calls_blas=work >= tuning.shared_products[0])
+    return launch._replace(calls_blas=work >= tuning.parallel_products[0])
 
 
 def core_axes(ufunc: np.ufunc) -> list[list[str]]:

@@ -84,12 +84,12 @@ def _route(*key: Any) -> Route:
         return lambda x, y, *rest: elementwise.copy(matmul(x, y, float32, *rest), dtype)
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     depth, work = a.shape[-1], math.prod(shape) * a.shape[-1]
-    is_large = work >= tuning.shared_products[0]
+    is_large = work >= tuning.parallel_products[0]
     # BLAS is as fast as we are on one small matrix. It is slow on a stack, and wakes its threads for a long
     # dot.
     min_work = tuning.small_size
     if 1 < math.prod(shape) == max(shape[-2:]):  # in a recording a launch is free, so two tasks are enough
-        min_work = 4 * tuning.task_size if is_recorded else tuning.shared_products[0]
+        min_work = 4 * tuning.task_size if is_recorded else tuning.parallel_products[0]
     is_worthwhile = depth > 1 and work > 0 and (is_large or work >= min_work)
     has_vector = 1 in shape[-2:] and a.dtype == b.dtype == dtype and dtype.kind == "f"
     if is_worthwhile and has_vector and (route := _by_vectors(a, b, shape, threads)):
@@ -174,7 +174,7 @@ def _suits_registers(a: _Layout, b: _Layout, dtype: DType) -> bool:
     if min(rows, columns) == 1:
         return _are_dots(a, b) or _are_dots(b.mT, a.mT)
     if columns < NARROW and depth < 4 * NARROW:
-        return not blas_threads.can_hold()
+        return not blas_threads.can_limit()
     if min(rows, columns) <= FEW_ROWS:
         return True
     if (
@@ -183,7 +183,7 @@ def _suits_registers(a: _Layout, b: _Layout, dtype: DType) -> bool:
         and blas_threads.has_accelerate()
     ):
         return False
-    return tuning.tiles_match_blas() or not blas_threads.can_hold()
+    return tuning.tiles_match_blas() or not blas_threads.can_limit()
 
 
 def _are_dots(a: _Layout, b: _Layout) -> bool:

@@ -18,7 +18,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, like, select, to_bits
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import picked_lanes, spread
+from nbtensor._runtime.lanes import picked_lanes, splat
 from nbtensor._runtime.numpy_loops import sort_loop
 
 
@@ -102,7 +102,7 @@ def _kernel(dtype: DType) -> Kernel:
             least = _bitonic_sort(min(carried, incoming), width, steps)
             carried = _bitonic_sort(max(carried, incoming), width, steps)
             if 2 * run >= length:
-                least = to_bits(from_key(spread(x[0], width), least, like(highest, flip)))
+                least = to_bits(from_key(splat(x[0], width), least, like(highest, flip)))
             store_until(target, k, stop, least, width)
 
     return Kernel(run, (dtype,), native.DIRECT)

@@ -11,7 +11,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import bit_width, pointer, prefetch, stream_line
 from nbtensor._runtime.jit import Function, jitable
-from nbtensor._runtime.lanes import load_lanes, picked_lanes, spread, store_lanes, transposed_lanes
+from nbtensor._runtime.lanes import load_lanes, picked_lanes, splat, store_lanes, transposed_lanes
 from nbtensor._runtime.native import direct
 
 LINE = 64  # bytes in a cache line
@@ -81,13 +81,13 @@ def copy_run(to: int, at: int, count: int, item: Any, width: int, step: int) -> 
     target, source = pointer(to, item), pointer(at, item)
     if count < width:
         store_lanes(
-            target, 0, count, load_lanes(source, 0, count, width) if step else spread(source[0], width)
+            target, 0, count, load_lanes(source, 0, count, width) if step else splat(source[0], width)
         )
         return
     for start in range(0, count, width):
         i = min(start, count - width)
         store_lanes(
-            target, i, width, load_lanes(source, i, width, width) if step else spread(source[0], width)
+            target, i, width, load_lanes(source, i, width, width) if step else splat(source[0], width)
         )
 
 

@@ -27,7 +27,7 @@ def launch(a: LoopOperand, b: LoopOperand, out: LoopOperand) -> Launch | None:
     if 1 not in (rows, columns) or not a.dtype == b.dtype == dtype or dtype not in (float32, float64):
         return None
     matrix, vector, (kept, summed) = (a, b, (-2, -1)) if columns == 1 else (b, a, (-1, -2))
-    if not 0 < matrix.shape[kept] * depth <= tuning.product_task:
+    if not 0 < matrix.shape[kept] * depth <= tuning.blas_task_work:
         return None
     # Along the axis `kept`, the matrix has the length of the result, and the vector has its elements.
     for body, along, across, adjacent, stepped, fewest in (
@@ -52,7 +52,7 @@ def _head(dtype: DType, lanes: int) -> list[str]:
         "matrix, vector = slots[words[0]] + words[1], slots[words[2]] + words[3]",
         "out = slots[words[4]] + words[5]",
         "lines, pitch, step, last = words[6], words[7], words[8], words[9]",
-        f"zeros = spread(np.{dtype}(0), {lanes})",
+        f"zeros = splat(np.{dtype}(0), {lanes})",
     ]
 
 
@@ -80,7 +80,7 @@ def _weighted_sum(starts: Sequence[str], lanes: int, dtype: DType) -> list[str]:
         *(f"    part{k} = zeros" for k in registers),
         f"    for j in range(first, min(lines, first + {BLOCK})):",
         f"        line, weight = pointer(matrix + j * pitch, {kind}), pointer(vector + j * step, {kind})",
-        f"        w = spread(weight[0], {lanes})",
+        f"        w = splat(weight[0], {lanes})",
         *(
             f"        part{k} = fma(load_lanes(line, {starts[k]}, {lanes}, {lanes}), w, part{k})"
             for k in registers

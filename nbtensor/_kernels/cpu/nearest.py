@@ -22,11 +22,11 @@ from nbtensor._kernels.recording import is_clear
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.byte_lanes import lane_bits, lowest_bit
-from nbtensor._runtime.hints import rarely
+from nbtensor._runtime.hints import unlikely
 from nbtensor._runtime.intrinsics import address_of, advance, call, fma, pointer, prefetch, select, whole
 from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
-from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, splat, store_lanes
 from nbtensor._runtime.thread_count import get_num_threads
 
 LONG_SEARCH = 1 << 15  # with fewer rows than this for each thread, a thread gets only one task
@@ -82,7 +82,7 @@ def _round(
     """
     for q in range(lanes * task // tasks, lanes * (task + 1) // tasks):
         query, count = advance(queries, q * length), length * (q < many)
-        maxima, squares, errors = spread(0.0, WIDTH), spread(0.0, WIDTH), spread(0.0, WIDTH)
+        maxima, squares, errors = splat(0.0, WIDTH), splat(0.0, WIDTH), splat(0.0, WIDTH)
         for i in range(0, count, WIDTH):
             x = widened(query, i, length)
             maxima, squares = max(maxima, abs(x)), fma(x, x, squares)
@@ -167,7 +167,7 @@ def _search(
                 factor, square = _weights_of(norm, metric)
                 best = fma(load_lanes(sums, 0, LANES, LANES), steps, errors * norm)
                 passing = lane_bits(~(fma(best, factor, (squares + square) * -less) < limits)) & used
-                while rarely(passing != 0):
+                while unlikely(passing != 0):
                     q, passing = start + lowest_bit(passing), passing & passing - 1
                     product = sums[q - start] * stats[STEP * lanes + q]
                     error = stats[ERROR * lanes + q] * norm

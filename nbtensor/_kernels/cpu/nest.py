@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.nest import Computed, Final, Launch, Load, Memory, Nest, Output, Place, cost_of
-from nbtensor._kernels.scalar.nest_writer import UNROLLED, Block, Writer, combined, identity, merged
+from nbtensor._kernels.scalar.nest_writer import UNROLLED, LoopBody, Writer, combined, identity, merged
 from nbtensor._kernels.scalar.program import define
 from nbtensor._runtime import lanes
 from nbtensor._runtime.jit import Function
@@ -180,7 +180,7 @@ def _write_loops(
     def key(k: int, indices: dict[int, int]) -> tuple[int, ...]:
         return k, *(index for axis, index in indices.items() if axis in nest.outputs[k].place.axes)
 
-    def write(block: Block, depth: int) -> None:
+    def write(block: LoopBody, depth: int) -> None:
         started = [(k, nest.outputs[k]) for k in depths if depths[k] == depth]
         for k, out in started:
             start = identity(str(out.combine), out.value.dtype)
@@ -188,7 +188,7 @@ def _write_loops(
             for steps in itertools.product(*kept):
                 totals[k, *steps] = name = writer.name()
                 block.lines.append(
-                    f"{name} = {start if vector_axis is None else f'spread({start}, {writer.lanes})'}"
+                    f"{name} = {start if vector_axis is None else f'splat({start}, {writer.lanes})'}"
                 )
         if depth < len(loops):
             with writer.loop(block, loops[depth], loops[depth] == vector_axis, bounds[loops[depth]]) as inner:
@@ -210,7 +210,7 @@ def _write_loops(
         writer.top.lines.append("fence()")
 
 
-def _write_body(writer: Writer, block: Block, totals: dict[int, str]) -> None:
+def _write_body(writer: Writer, block: LoopBody, totals: dict[int, str]) -> None:
     """Write the loop body. All loads come before any store, so an output may overwrite an input."""
     stores = []
     for k, (value, place, combine) in enumerate(outputs := writer.nest.outputs):
@@ -226,7 +226,7 @@ def _write_body(writer: Writer, block: Block, totals: dict[int, str]) -> None:
 
 
 def _write_total(
-    writer: Writer, block: Block, out: Output, total: str, vector_axis: int | None, is_first: str
+    writer: Writer, block: LoopBody, out: Output, total: str, vector_axis: int | None, is_first: str
 ) -> None:
     """Store an accumulator.
 

@@ -32,7 +32,7 @@ from nbtensor._runtime.byte_lanes import (
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, pointer, prefetch
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
-from nbtensor._runtime.lanes import load_lanes, spread
+from nbtensor._runtime.lanes import load_lanes, splat
 
 
 def span_of_runs() -> int:
@@ -64,8 +64,8 @@ def tile_for(scheme: Scheme, height: int, vectors: int, prefetch_distance: int) 
         """Return the halves for the low and the high nibbles, and the zero point's correction."""
         a, b = [view_lanes(load_lanes(x, k * size, size, size), np.int32) for k in range(2)]
         low, high = [view_lanes(picked_lanes(a, b, orders[k]), np.int8) for k in range(2)]
-        zero = spread(np.uint8(8), size)
-        return low, high, np.int32(-add_quads(add_quads(spread(np.int32(0), width), zero, low), zero, high))
+        zero = splat(np.uint8(8), size)
+        return low, high, np.int32(-add_quads(add_quads(splat(np.int32(0), width), zero, low), zero, high))
 
     @jitable
     def products(codes: Scalar, line: Sequence[Scalar]) -> Scalar:
@@ -74,7 +74,7 @@ def tile_for(scheme: Scheme, height: int, vectors: int, prefetch_distance: int) 
 
     @jitable
     def for_quads(factors: Scalar) -> Scalar:
-        return picked_lanes(factors, factors, run_of_lane) if span > 1 else spread(factors, width)
+        return picked_lanes(factors, factors, run_of_lane) if span > 1 else splat(factors, width)
 
     @jitable
     def tile(
@@ -85,7 +85,7 @@ def tile_for(scheme: Scheme, height: int, vectors: int, prefetch_distance: int) 
         scales = [
             advance(pointer(rows[SCALES], scale), indices[r] * rows[SCALE_PITCH]) for r in range(height)
         ]
-        sums = [spread(np.float32(0), width) for _ in range(height * vectors)]
+        sums = [splat(np.float32(0), width) for _ in range(height * vectors)]
         prefetched = address_of(starts[0]) + height * pitch + prefetch_distance
         for run in range(0, runs - span + 1, span):
             for line in unrolled_range(0, height * size, LINE):

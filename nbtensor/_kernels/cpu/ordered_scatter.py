@@ -80,7 +80,7 @@ def _is_widened_whole(target: Array, stop: int, size: int) -> bool:
     Sorting pays for a target that is sparsely indexed, or that has long runs and does not fit in cache.
     """
     short_runs = math.prod(target.shape[stop:]) * target.itemsize < LINE
-    cached = target.size * float64.itemsize < tuning.lone_scatter_bytes
+    cached = target.size * float64.itemsize < tuning.serial_scatter_bytes
     low, high = reach(target.shape, target.strides)
     destination_bits = ((high - low) // target.itemsize).bit_length()
     packable = destination_bits + size.bit_length() < 64  # a destination and a position share an int64
@@ -125,7 +125,7 @@ def _run_in_order(
     slices = min(threads, access.outer)
     owners = min(threads // slices, max(4, access.inner))  # each owner reads every pick
     low, high = reach(target.shape[axis:], target.strides[axis:])
-    if access.inner == 1 and high - low < tuning.lone_scatter_bytes:
+    if access.inner == 1 and high - low < tuning.serial_scatter_bytes:
         owners = 1
     kinds = (target.dtype, values.dtype) if add else (SIGNED[target.itemsize],) * 2
     parts = slices, owners, low, -((low - high - 1) // owners), Scratch(int64, 2 * BATCH + 2)

@@ -30,7 +30,7 @@ def partition(keys: Array, bucketed: Array | None, order: Array | None) -> Array
     """
     size = len(keys)
     buckets = max(2, min(MAX_BUCKETS, size // tuning.bucket_size))
-    sampled = shapes.scattered(buckets * SAMPLES_PER_BUCKET, size)
+    sampled = shapes.sample_positions(buckets * SAMPLES_PER_BUCKET, size)
     sample = np.sort(keys[sampled]).astype(int64)
     low, high = int(sample[0]), int(sample[-1])
     shift = max(0, (high - low).bit_length() - CELL_BITS)

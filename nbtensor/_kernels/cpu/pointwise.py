@@ -21,7 +21,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, prefetch
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.lanes import load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import load_lanes, splat, store_lanes
 from nbtensor._runtime.thread_count import get_num_threads
 
 # transposed weights are packed in strips of width `STRIP`, `CHUNK` rows at a time
@@ -61,7 +61,7 @@ def _split_blocks(
 
     Each block packs its own operands, so there are no more blocks than the threads need to finish together.
     """
-    (strips, across), threads = sizes, max(1, min(threads, work // tuning.tiled_task))
+    (strips, across), threads = sizes, max(1, min(threads, work // tuning.tiled_task_work))
     tall, wide = (-(-size // max(1, limit)) for size, limit in zip(sizes, limits, strict=True))
     while (units := count * tall * wide) < 8 * threads and units % threads and tall * wide < strips * across:
         if wide < across and (tall == strips or 16 * across // wide > strips // tall) and across > 4 * wide:
@@ -163,7 +163,7 @@ def _tile(dtype: DType) -> Function:
     def summed(
         plan: Pointer, rows: int, left: Pointer, panel: Pointer, depth: int, images: int, lanes: int
     ) -> Scalar:
-        across, ahead, sums = plan[ACROSS], plan[AHEAD], [spread(item(0), lanes) for _ in range(ROWS)]
+        across, ahead, sums = plan[ACROSS], plan[AHEAD], [splat(item(0), lanes) for _ in range(ROWS)]
         for image in range(images):
             first = advance(left, image * plan[IMAGE])
             starts = [advance(first, min(r, rows - 1) * plan[DOWN]) for r in range(ROWS)]

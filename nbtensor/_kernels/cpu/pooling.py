@@ -22,7 +22,7 @@ from nbtensor._kernels.cpu.bands import (
     bands_of,
     stager,
 )
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._kernels.scalar.pooling import window_sum
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, select
@@ -37,7 +37,9 @@ def sums(x: Array, tables: Sequence[Array]) -> Array:
     return out
 
 
-def peaks(x: Array, tables: Sequence[Array], windows: tuple[Window, Window]) -> tuple[Array, Array]:
+def maxima(
+    x: Array, tables: Sequence[Array], windows: tuple[SlidingWindow, SlidingWindow]
+) -> tuple[Array, Array]:
     """Return each window's maximum, and its flat index in the plane.
 
     Each tap is one vector loop over a band.
@@ -51,7 +53,7 @@ def peaks(x: Array, tables: Sequence[Array], windows: tuple[Window, Window]) -> 
 
 @tuning.planner
 def _plan(
-    shape: Shape, strides: Shape, dtype: DType, windows: tuple[Window, Window], results: Shape
+    shape: Shape, strides: Shape, dtype: DType, windows: tuple[SlidingWindow, SlidingWindow], results: Shape
 ) -> tuple[Any, ...]:
     """Return the arguments of `_maxima` that depend only on the layout."""
     size = dtype.itemsize
@@ -64,7 +66,7 @@ def _plan(
     return *tables, *scratch, stager(size), lowest, *sizes
 
 
-def returned(g: Array, places: Array, tables: Sequence[Array]) -> Array:
+def scatter_to_maxima(g: Array, places: Array, tables: Sequence[Array]) -> Array:
     """Return planes of zeros with `g` added at `places`.
 
     The tables list the windows that cover each element.

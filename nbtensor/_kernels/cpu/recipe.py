@@ -32,11 +32,11 @@ def run(
     if out is not None and not x.size:
         return [out]
     most = tuning.slab_results
-    if x.size <= most or math.prod(shapes.collapsed(x.shape, axes)) <= most:  # a single slab
+    if x.size <= most or math.prod(shapes.after_reduction(x.shape, axes)) <= most:  # a single slab
         results = in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, out, parameters)
         return results if out is None else [out]
 
-    shape = shapes.collapsed(x.shape, axes)
+    shape = shapes.after_reduction(x.shape, axes)
     results = [buffer_pool.empty(shape, stages[k - len(arrays)].dtype) for k in kept]
     for key in slabs(x.shape, axes):
         slab = [array[key] if array.ndim else array for array in arrays]

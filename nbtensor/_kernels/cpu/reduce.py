@@ -37,7 +37,14 @@ from nbtensor._runtime import buffer_pool
 from nbtensor._runtime import python_abi as abi
 from nbtensor._runtime.intrinsics import address_of, advance, atomic_add, call, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, jitable
-from nbtensor._runtime.launcher import CAPACITY, SCRATCH, caller_of, launch, needing, run_tasks
+from nbtensor._runtime.launcher import (
+    CAPACITY,
+    SCRATCH,
+    launch,
+    launcher_arguments,
+    request_scratch,
+    run_tasks,
+)
 from nbtensor._runtime.native import direct
 from nbtensor._runtime.recorders import recorder, recorders
 
@@ -60,7 +67,7 @@ def reduce(fold: Fold, arrays: Sequence[Array], axes: Shape, parameter: float = 
     if recorders and (recording := recorder()):
         return recording.reduce(fold, arrays, axes, parameter)
     launcher, dtype = _launcher(fold)
-    out = buffer_pool.empty(shapes.collapsed(arrays[0].shape, axes), dtype)
+    out = buffer_pool.empty(shapes.after_reduction(arrays[0].shape, axes), dtype)
     launch(launcher, None, float(parameter), *arrays, out)
     return out
 
@@ -103,10 +110,10 @@ def _launch() -> Function:
 
     def launch(bound: int, arguments: int, count: int) -> int:
         (api, model), given = abi.tables_of(bound), pointer(arguments, np.int64)
-        context, threads = caller_of(api, given)
+        context, threads = launcher_arguments(api, given)
         table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(model, given[3])
         if used > context[CAPACITY]:
-            return needing(api, used, 1)
+            return request_scratch(api, used, 1)
         counter, step = model[OPERANDS] - 1, model[LOCATES]
         elements = tiles.read(table, model, advance(given, 3), counter, 0)
         for back in range(table[RANK]):
@@ -123,8 +130,8 @@ def _launch() -> Function:
             for group in range(select(used <= context[CAPACITY], table[GROUPS], 0)):
                 pointer(table[SHARED], np.int64)[group] = 0
         table[tiles.FRAMES] = context[SCRATCH] + used
-        tasks = tiles.share_out(table, context, elements, pieces, threads)
-        return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.SHARE])
+        tasks = tiles.plan_tasks(table, context, elements, pieces, threads)
+        return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.FRAME_BYTES])
 
     return launch
 
@@ -180,7 +187,7 @@ def _lay_out(table: Pointer, elements: int) -> None:
     limit = min(limit, max(2, quotient(elements, MERGE_SHARE * state) & -2))
     table[SEGMENTS] = max(1, min(depth, quotient(limit, groups)))
     table[GROUPS], table[DEPTH], table[PLANE], table[STATE] = groups, depth, plane, state
-    table[tiles.SHARE] += plane + state  # each thread's frame ends with a tile's results and totals
+    table[tiles.FRAME_BYTES] += plane + state  # each thread's frame ends with a tile's results and totals
 
 
 @direct
@@ -192,13 +199,13 @@ def _drive() -> Function:
         frame, inputs, fold = tiles.begin(table, thread), table[OPERANDS] - 2, table[FOLD]
         segments, depth, plane, state_bytes = table[SEGMENTS], table[DEPTH], table[PLANE], table[STATE]
         at, record = address_of(frame), record_of(table, inputs)
-        results = at + table[tiles.SHARE] - plane - state_bytes
+        results = at + table[tiles.FRAME_BYTES] - plane - state_bytes
         partials = table[SHARED] + tiles.whole_lines(8 * table[GROUPS])
         extra = select(table[LOCATES] != 0, plane, address + 8 * PARAMETER)
         phase = select(axis_of(table, table[tiles.COLUMN_AXIS])[REDUCED] != 0, ALONG, ACROSS)
         rows_kept = 1 - axis_of(table, table[tiles.ROW_AXIS])[REDUCED]
         frame[SLOT * (inputs + 1) + tiles.COLUMN_STEP] = record_of(table, inputs + 1)[COLUMN_STRIDE]
-        first_piece, stop = tiles.own_part(table, table[GROUPS] * segments, task)
+        first_piece, stop = tiles.task_range(table, table[GROUPS] * segments, task)
         for piece in range(first_piece, stop):
             group = quotient(piece, segments)
             segment = piece - group * segments

@@ -9,7 +9,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import advance, fma
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
-from nbtensor._runtime.lanes import load_lanes, settled, spread
+from nbtensor._runtime.lanes import load_lanes, scheduling_barrier, splat
 
 ROWS = 6  # rows of accumulators, which with their operands fill the 16 vector registers of AVX2
 UNROLL = 4  # steps along the inner dimension for each iteration of the loop
@@ -22,7 +22,10 @@ def width_for(dtype: DType) -> int:
 
 @jitable
 def _add_term(sums: Sequence[Scalar], starts: Sequence[Pointer], at: int, line: Scalar, width: int) -> Scalar:
-    return [settled(fma(spread(settled(starts[r][at]), width), line, sums[r])) for r in range(len(sums))]
+    return [
+        scheduling_barrier(fma(splat(scheduling_barrier(starts[r][at]), width), line, sums[r]))
+        for r in range(len(sums))
+    ]
 
 
 @jitable

@@ -14,7 +14,7 @@ from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.intrinsics import advance, fma, like, select
 from nbtensor._runtime.jit import ConstPointer, Pointer
 from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import first_lanes, gather_lanes, load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import first_lanes, gather_lanes, load_lanes, splat, store_lanes
 
 LANES = 8
 
@@ -39,7 +39,7 @@ def _resample(
         for block in range(blocks * task // tasks, blocks * (task + 1) // tasks):
             line = advance(x, block * length)
             for j in range(0, results, LANES):
-                count, total = min(LANES, results - j), spread(0.0, LANES)
+                count, total = min(LANES, results - j), splat(0.0, LANES)
                 first = load_lanes(spans, j, count, LANES)
                 size = select(first_lanes(count, LANES), load_lanes(spans, results + j, count, LANES), 0)
                 for tap in range(taps):
@@ -52,7 +52,7 @@ def _resample(
             j = row % results
             rows = advance(x, (row // results * length + spans[j]) * width)
             for i in range(0, width, LANES):
-                count, total = min(LANES, width - i), spread(0.0, LANES)
+                count, total = min(LANES, width - i), splat(0.0, LANES)
                 for tap in range(spans[results + j]):
                     values = np.float64(load_lanes(rows, tap * width + i, count, LANES))
                     total = fma(values, weights[tap * results + j], total)

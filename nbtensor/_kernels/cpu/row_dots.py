@@ -16,7 +16,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, pointer, prefetch
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, address
-from nbtensor._runtime.lanes import fold_lanes, load_lanes, spread
+from nbtensor._runtime.lanes import fold_lanes, load_lanes, splat
 
 TILE_COLUMNS = 4  # columns of the matrix that share each load of a vector
 BLOCK = 1024  # terms that are summed before they join the total, which keeps rounding errors small
@@ -42,7 +42,7 @@ def _kernel(dtype: DType, source: DType) -> Kernel:
 
     @jitable
     def dots(x: Pointer, lines: Scalar, start: int, stop: int, prefetch_distance: int) -> Scalar:
-        sums, whole = [spread(scalar(0), width) for _ in range(TILE_COLUMNS)], stop - (stop - start) % width
+        sums, whole = [splat(scalar(0), width) for _ in range(TILE_COLUMNS)], stop - (stop - start) % width
         for k in range(start, whole, width):
             for r in unrolled_range(TILE_COLUMNS):
                 prefetch(address_of(advance(lines[r], k + prefetch_distance)))

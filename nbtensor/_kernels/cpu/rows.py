@@ -10,7 +10,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.keys import exact_key, from_key
 from nbtensor._runtime.intrinsics import select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
-from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, splat, store_lanes
 
 CHUNK = 256  # elements computed between two prefetches, so that loads and arithmetic overlap
 
@@ -37,7 +37,7 @@ def load_until(p: Pointer, start: int, stop: int, filler: Scalar, width: int) ->
     if stop - start >= width:
         return load_lanes(p, start, width, width)
     count = max(0, stop - start)
-    return select(first_lanes(count, width), load_lanes(p, start, count, width), spread(filler, width))
+    return select(first_lanes(count, width), load_lanes(p, start, count, width), splat(filler, width))
 
 
 @jitable
@@ -49,10 +49,10 @@ def store_until(p: Pointer, start: int, stop: int, x: Scalar, width: int) -> Non
 
 
 @jitable
-def greatest_in(row: Pointer, length: int, width: int) -> Scalar:
+def row_maximum(row: Pointer, length: int, width: int) -> Scalar:
     """Return the maximum of a row, or NaN if it has one."""
     first = row[0]
-    best = spread(exact_key(first, 0), width)
+    best = splat(exact_key(first, 0), width)
     for i in range(0, length, width):
         best = max(best, exact_key(load_until(row, i, length, first, width), 0))
     return from_key(first, fold_lanes(best, "max"), 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 from nbtensor._base.dtypes import Array, float64, int64
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._runtime import buffer_pool

@@ -14,7 +14,7 @@ from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, call, fma, select
 from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
-from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, spread
+from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, splat
 
 METRICS = ("dot", "cosine", "l2")
 DOT, COSINE, L2 = range(3)
@@ -59,7 +59,7 @@ def widened(p: Pointer, first: int, length: int) -> Scalar:
 @jitable
 def precise_score(query: Pointer, row: Pointer, length: int, metric: int) -> Scalar:
     """Return a score summed in float64. "cosine" needs a unit query, and "l2" gives minus the distance."""
-    dots, squares = spread(0.0, WIDTH), spread(0.0, WIDTH)
+    dots, squares = splat(0.0, WIDTH), splat(0.0, WIDTH)
     for i in range(0, length, WIDTH):
         a, b = widened(query, i, length), widened(row, i, length)
         difference = select(metric == L2, a - b, b)

@@ -18,17 +18,14 @@ from nbtensor._base.dtypes import Array, DType, float64, is_half
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu.move import fetch, stream
-from nbtensor._kernels.cpu.reduce import reduce
-from nbtensor._kernels.cpu.rows import CHUNK, greatest_in, load_until, row_length, store_until, width_of
+from nbtensor._kernels.cpu.rows import CHUNK, load_until, row_length, row_maximum, store_until, width_of
 from nbtensor._kernels.scalar.arithmetic import chain_either
 from nbtensor._kernels.scalar.exponential import exp_nonpositive
-from nbtensor._kernels.scalar.fold import extreme_of, summing
-from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.intrinsics import address_of, advance, fence, like
 from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
-from nbtensor._runtime.lanes import fold_lanes, spread
+from nbtensor._runtime.lanes import fold_lanes, splat
 from nbtensor._runtime.recorders import preparation
 
 
@@ -66,20 +63,11 @@ def maximum_and_log_sum(x: Array, axes: Shape, fallback: Callable[..., Any]) -> 
     """Return the two terms of logsumexp, the second as float64. `x` is float32 or float64, and not empty."""
     if not (length := row_length(x, axes)):
         return fallback([x], axes)
-    shape = shapes.collapsed(x.shape, axes)
+    shape = shapes.after_reduction(x.shape, axes)
     maxima, logs = buffer_pool.empty(shape, x.dtype), buffer_pool.empty(shape, float64)
     tasks = tuning.task_count(x.size, maxima.size)
     _log_sum_rows(x.dtype).run(tasks, x, maxima, logs, maxima.size, length, tasks)
     return maxima, logs
-
-
-def peak_and_log_sum(x: Array, axes: Shape) -> Any:
-    def in_passes(arrays: list[Array], axes: Shape) -> tuple[Array, Array]:
-        maximum = reduce(extreme_of(Program((x.dtype,)), True), arrays, axes)
-        terms = formula("exp_nonpositive(x - y)", (x.dtype, x.dtype), float64)
-        return maximum, reduce(summing(terms, "log(x)", float64), [x, maximum], axes)
-
-    return maximum_and_log_sum(x, axes, in_passes)
 
 
 @preparation
@@ -128,9 +116,9 @@ def _softmax_rows(dtype: DType, logarithm: bool) -> Kernel:
         first, stop = rows * task // tasks, rows * (task + 1) // tasks
         for r in range(first, stop):
             row, target = advance(x, r * length), scratch if streamed else advance(out, r * length)
-            maximum, total = greatest_in(row, length, width), spread(0.0, width)
+            maximum, total = row_maximum(row, length, width), splat(0.0, width)
             for start in range(0, length, CHUNK):
-                end, chunk_sum = min(length, start + CHUNK), spread(like(maximum, 0), width)
+                end, chunk_sum = min(length, start + CHUNK), splat(like(maximum, 0), width)
                 fetch(address_of(advance(row, length + start)), (end - start) * size)
                 if streamed and r > first:
                     earlier = advance(out, (r - 1) * length + start)
@@ -163,7 +151,7 @@ def _gradient_rows(dtype: DType) -> Kernel:
     ) -> None:
         zero = number(0)
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):
-            start, end, total = r * length, (r + 1) * length, spread(0.0, width)
+            start, end, total = r * length, (r + 1) * length, splat(0.0, width)
             for i in range(start, end, width):
                 total += chain_either(
                     load_until(out, i, end, zero, width), load_until(grad, i, end, zero, width)
@@ -186,9 +174,9 @@ def _log_sum_rows(dtype: DType) -> Kernel:
     ) -> None:
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):
             row = advance(x, r * length)
-            maximum, total = greatest_in(row, length, width), spread(0.0, width)
+            maximum, total = row_maximum(row, length, width), splat(0.0, width)
             for start in range(0, length, CHUNK):
-                end, chunk_sum = min(length, start + CHUNK), spread(like(maximum, 0), width)
+                end, chunk_sum = min(length, start + CHUNK), splat(like(maximum, 0), width)
                 fetch(address_of(advance(row, length + start)), (end - start) * size)
                 for i in range(start, end, width):
                     chunk_sum += exp_nonpositive(

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import shapes
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 from nbtensor._base.dtypes import Array, DType, float64, int64, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
@@ -34,7 +34,7 @@ PIVOT: DType = np.dtype(np.int32)
 
 # Up to these sizes one thread factorizes a matrix, so that BLAS's threads are not left spinning. Cholesky's
 # limit is higher, since one thread here is faster than NumPy with its copies.
-LONE_LU, SERIAL_CHOLESKY = 256, 1024
+SERIAL_LU, SERIAL_CHOLESKY = 256, 1024
 
 
 def solve_triangular(a: Array, b: Array, lower: bool, unit: bool) -> Array:
@@ -98,7 +98,7 @@ def _lu_factor(x: Array) -> tuple[Array, Array]:
     out, pivots = elementwise.copy(x.mT), buffer_pool.empty(x.shape[:-1], PIVOT)
     if out.size:
         arguments = size, size, out.reshape((count, size, size)), size, pivots.reshape((count, size)), 0
-        for_each("getrf", x.dtype, count, *arguments, is_large=size > LONE_LU)
+        for_each("getrf", x.dtype, count, *arguments, is_large=size > SERIAL_LU)
     return out.mT, np.subtract(pivots, 1)
 
 
@@ -162,7 +162,7 @@ def squared(x: Array, times: Array) -> Array | None:
     Return None if one is large enough for threads.
     """
     size = x.shape[-1]
-    if size**3 >= tuning.shared_products[0]:
+    if size**3 >= tuning.parallel_products[0]:
         return None
     out = elementwise.copy(x)
     count = math.prod(x.shape[:-2])

@@ -54,7 +54,7 @@ def sort(x: Array, descending: bool) -> Array:
     if simd and pieces > 1 and rows < 2 * pieces and rows % get_num_threads():
         for row, target in zip(x.reshape(keys.shape), keys, strict=True):
             merge_sort.sort(row, target, flip, pieces)
-    elif not simd and length > tuning.long_row:
+    elif not simd and length > tuning.long_sort_row:
         for row, target in zip(_keys(x, descending, key), keys, strict=True):
             bounds = partition.partition(row, target, None)
             buckets, longest = len(bounds) - 1, int(np.diff(bounds).max())
@@ -82,7 +82,7 @@ def argsort(x: Array, descending: bool) -> Array:
     if packable and tuning.packed_argsort and 32 * length <= tuning.simd_sort_bytes():
         _argsort_packed(keys, order)
         return out
-    if length <= tuning.long_row:
+    if length <= tuning.long_sort_row:
         tasks = tuning.task_count(8 * x.size, rows)
         _sort_positions.run(tasks, keys, order, order, radix.workspace(length), rows, length, tasks, sorter)
         return out
@@ -97,7 +97,7 @@ def argsort(x: Array, descending: bool) -> Array:
 
 def _argsort_packed(keys: Array, order: Array) -> None:
     (rows, length), loop = keys.shape, sort_loop(int64)
-    if length <= tuning.long_row:
+    if length <= tuning.long_sort_row:
         tasks = tuning.task_count(8 * keys.size, rows)
         _sort_packed.run(tasks, keys, order, order, rows, length, tasks, loop)
         return

@@ -41,7 +41,7 @@ def standardize(x: Array, weight: Array, bias: Array, axes: Shape, eps: float, c
     if x.ndim > 2 and length < SHORTEST_RUN:
         recipe = recipes.forward(x.dtype, centred)
         return [out, *_in_passes(recipe, [x, weight, bias, np.array(eps)], axes, out)]
-    moments = buffer_pool.empty((2, *shapes.collapsed(x.shape, axes)), float64)
+    moments = buffer_pool.empty((2, *shapes.after_reduction(x.shape, axes)), float64)
     tasks = tuning.task_count(x.size, groups)
     arrays = x, weight, bias, out, moments, Scratch(x.dtype, CHUNK)
     _forward(x.ndim).run(tasks, *arrays, runs, groups, length, weight.size, eps, centred, _streamed(x), tasks)

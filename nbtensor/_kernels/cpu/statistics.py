@@ -39,7 +39,7 @@ def by_parts(linear: Callable[[Array], Array], x: Array, axes: Shape, dtype: DTy
 
     The two parts become a last axis that is not reduced, so one pass takes both.
     """
-    out = buffer_pool.empty(shapes.collapsed(x.shape, axes), dtype)
+    out = buffer_pool.empty(shapes.after_reduction(x.shape, axes), dtype)
     elementwise.assign(out[..., None].view(dtypes.real_of(dtype)), linear(x[..., None].view(x.real.dtype)))
     return out
 
@@ -54,7 +54,7 @@ def argmax(x: Array, axes: Shape, largest: bool) -> Array:
 def nanargmax(x: Array, axes: Shape, largest: bool) -> Array:
     """Return nanargmax, or nanargmin unless `largest`, over one axis or all of them."""
     if not x.size:
-        return np.empty(shapes.collapsed(x.shape, axes), int64)
+        return np.empty(shapes.after_reduction(x.shape, axes), int64)
     found = reduce(position_of_number(x.dtype, largest), [x], axes)
     chosen = np.take_along_axis(x, found, axes[0]) if len(axes) == 1 else x.flat[found.item()]
     if np.isnan(chosen).any():

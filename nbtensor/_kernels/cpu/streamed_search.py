@@ -37,7 +37,7 @@ from nbtensor._kernels.scalar.program import Program, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import native
 from nbtensor._runtime.byte_lanes import some_lanes
-from nbtensor._runtime.hints import rarely, unrolled_range
+from nbtensor._runtime.hints import unlikely, unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, fma, on_stack, pointer, prefetch, select
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
@@ -47,7 +47,7 @@ from nbtensor._runtime.lanes import (
     gather_lanes,
     lane_numbers,
     load_lanes,
-    spread,
+    splat,
     store_lanes,
     sums_of_four,
 )
@@ -173,7 +173,7 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
         first = widened(stored, (HEIGHT - 1) * step + (length + RUN - 1) // RUN, buffer)
         scales = [advance(first, r * step) for r in range(HEIGHT)]
         offsets = [advance(pointer(rows[OFFSETS], np.float32), (top + r) * step) for r in range(HEIGHT)]
-        sums = [spread(np.float32(0), width) for _ in range(HEIGHT * columns)]
+        sums = [splat(np.float32(0), width) for _ in range(HEIGHT * columns)]
         prefetched = start + HEIGHT * pitch + PREFETCH_DISTANCE
         whole, runs_per_group, group, left = length // RUN, (rows[BLOCK] + RUN - 1) // RUN, 0, rows[BLOCK]
         for run in range(whole):
@@ -262,7 +262,7 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
                     has_candidate |= any_lane(
                         needs_rescore | (four > scores[((first + m) * tasks + task) * k])
                     )
-                if rarely(has_candidate):
+                if unlikely(has_candidate):
                     for query in range(wanted, first + vectors):
                         for r in range(new - top, min(HEIGHT, count)):
                             score, heap = found[(query - first) * HEIGHT + r], (query * tasks + task) * k

@@ -28,7 +28,7 @@ from nbtensor._kernels.cpu.tiles import (
     ROW_STRIDE,
     SIZE,
     SLOT,
-    SPREAD,
+    SPLAT,
     STAGED,
     STAGED_ROW,
     STRIDES,
@@ -41,7 +41,7 @@ from nbtensor._kernels.scalar.program import Program
 from nbtensor._runtime import python_abi as abi
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence, on_stack, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, jitable
-from nbtensor._runtime.launcher import CAPACITY, SCRATCH, caller_of, needing, run_tasks
+from nbtensor._runtime.launcher import CAPACITY, SCRATCH, launcher_arguments, request_scratch, run_tasks
 from nbtensor._runtime.native import direct
 from nbtensor._runtime.numpy_loops import ufunc_loop
 
@@ -112,10 +112,10 @@ def _plain_shape() -> Function:
 def _launch() -> Function:
     def launch(bound: int, arguments: int, count: int) -> int:
         (api, model), given = abi.tables_of(bound), pointer(arguments, np.int64)
-        context, threads = caller_of(api, given)
+        context, threads = launcher_arguments(api, given)
         table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(model, given[count - 1])
         if used > context[CAPACITY]:
-            return needing(api, used, 1)
+            return request_scratch(api, used, 1)
         out = model[OPERANDS] - 1
         elements = tiles.read(table, model, advance(given, 2), out + 1, out)
         tiles.arrange(table, out)
@@ -124,8 +124,8 @@ def _launch() -> Function:
         is_serial = _check_memory(table)
         _lay_out(table)
         table[tiles.FRAMES] = context[SCRATCH] + used
-        tasks = tiles.share_out(table, context, elements, 1 if is_serial else table[tiles.TILES], threads)
-        return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.SHARE])
+        tasks = tiles.plan_tasks(table, context, elements, 1 if is_serial else table[tiles.TILES], threads)
+        return run_tasks(api, context, table[tiles.DRIVER], tasks, threads, used, table[tiles.FRAME_BYTES])
 
     return launch
 
@@ -204,7 +204,7 @@ def _lay_out(table: Pointer) -> None:
         if is_copy & (not table[STREAMED]) & (not (is_input & gains)):
             max_elements = select(length < SHORT_ROW, small, max_elements)
         elif is_input & (across == 0) & (table[tiles.WIDTH] > 0) & ((not flat) | (down == 0)):
-            record[ACCESS] = SPREAD
+            record[ACCESS] = SPLAT
             max_rows = max(1, quotient(small, table[tiles.WIDTH])) if down else max_rows
         elif is_input & (down == 0) & (not flat):
             record[ACCESS], max_columns = STAGED_ROW, small
@@ -230,9 +230,9 @@ def _drive() -> Function:
         record, out = record_of(table, inputs), advance(frame, SLOT * inputs)
         size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]
         for k in range(inputs):
-            frame[SLOT * k + COLUMN_STEP] = select(record_of(table, k)[ACCESS] == SPREAD, 0, -1)
+            frame[SLOT * k + COLUMN_STEP] = select(record_of(table, k)[ACCESS] == SPLAT, 0, -1)
         out[COLUMN_STEP] = table[IN_PLACE]
-        first, stop = tiles.own_part(table, table[tiles.TILES], task)
+        first, stop = tiles.task_range(table, table[tiles.TILES], task)
         for tile in range(first, stop):
             rows, columns = tiles.locate(table, tile, frame)
             tiles.stage(table, frame, inputs, rows, columns)

@@ -24,7 +24,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, prefetch, select
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
-from nbtensor._runtime.lanes import load_lanes, spread, store_lanes
+from nbtensor._runtime.lanes import load_lanes, splat, store_lanes
 from nbtensor._runtime.native import direct
 
 STRIP = 8  # the width of a packed strip of the left operand, of which `ROWS` elements are used
@@ -73,7 +73,7 @@ def planned(layouts: Layouts, dtype: DType, right: DType, threads: int) -> Calla
     packs_left = across != size and depth > 1
     assert down == size or not packs_left
     work = count * (rows + ROWS) * depth * (columns + width)
-    wanted = max(1, min(threads, work // tuning.tiled_task))
+    wanted = max(1, min(threads, work // tuning.tiled_task_work))
     height, breadth = _blocks(
         count, rows, columns, width, block_bytes // (depth_block * width * size), packs_left, wanted
     )
@@ -166,7 +166,7 @@ def _strip(dtype: DType, is_packed: bool, in_place: bool) -> Function:
                 if in_place:
                     for k in range(r, depth, ROWS):
                         prefetch(address_of(advance(panel, k * right_pitch)) + line + PREFETCH_DISTANCE)
-        zeros = [spread(scalar(0), lanes) for _ in range(ROWS)]
+        zeros = [splat(scalar(0), lanes) for _ in range(ROWS)]
         sums = multiply_tile(zeros, starts, STRIP if is_packed else 1, panel, right_pitch, depth, lanes)
         if lanes == width and columns == width:  # a masked store is slower, even with every lane set
             store(out, pitch, rows, width, sums, adds, bias, lanes)
@@ -207,7 +207,7 @@ def _activator(program: Program) -> Function:
             line = advance(pointer(out, scalar), row * pitch)
             for k in range(0, columns, width):
                 count = min(width, columns - k)
-                store_lanes(line, k, count, spread(function(load_lanes(line, k, count, width)), width))
+                store_lanes(line, k, count, splat(function(load_lanes(line, k, count, width)), width))
 
     return activate
 

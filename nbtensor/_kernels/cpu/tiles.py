@@ -18,14 +18,14 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.move import LINE, mover
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
-from nbtensor._runtime.launcher import TURN
+from nbtensor._runtime.launcher import DIRECTION
 from nbtensor._runtime.python_abi import data_of, layout_of
 
 # The table starts with these fields. Those from OWN to HEADER belong to the driver, the function that loops
 # over a task's tiles. Then come a record for each operand, and one for each axis, outermost first. A thread's
 # scratch, its frame, is at `FRAMES + thread * FRAME_BYTES`. Tasks run backward within each group of REVERSED.
 OPERANDS, DRIVER, TILE_SIZE, TASK_SIZE, WIDTH, RANK, ROW_AXIS, COLUMN_AXIS = range(8)
-TILE_ROWS, TILE_COLUMNS, TILES, TASKS, REVERSED, FRAMES, SHARE, OWN = range(8, 16)
+TILE_ROWS, TILE_COLUMNS, TILES, TASKS, REVERSED, FRAMES, FRAME_BYTES, OWN = range(8, 16)
 HEADER = OWN + 11
 
 # An operand's record.
@@ -36,7 +36,7 @@ SIZE, REDUCED, EXTENT, STRIDES = range(4)
 
 # How the inner loop accesses an operand: in place, as a staged tile, as one staged row, or as one staged
 # vector for each row, when the operand is broadcast along the rows.
-DIRECT, STAGED, STAGED_ROW, SPREAD = range(4)
+DIRECT, STAGED, STAGED_ROW, SPLAT = range(4)
 
 # A thread's frame starts with a slot for each operand. Inner loops read the first three fields.
 AT, PITCH, COLUMN_STEP, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(7)
@@ -180,24 +180,26 @@ def cut(table: Pointer, rows: int, columns: int) -> None:
         table[TILES] *= axis[EXTENT]
         for k in range(table[OPERANDS]):
             axis[STRIDES + k] *= step
-    table[SHARE] = whole_lines(8 * SLOT * table[OPERANDS])
+    table[FRAME_BYTES] = whole_lines(8 * SLOT * table[OPERANDS])
     for k in range(table[OPERANDS]):
         record = record_of(table, k)
         count, length = _staged(table, record, rows, columns)
-        record[BUFFER] = table[SHARE]
-        table[SHARE] += select(record[ACCESS] == DIRECT, 0, whole_lines(count * length * record[ITEMSIZE]))
+        record[BUFFER] = table[FRAME_BYTES]
+        table[FRAME_BYTES] += select(
+            record[ACCESS] == DIRECT, 0, whole_lines(count * length * record[ITEMSIZE])
+        )
 
 
 @jitable
 def _staged(table: Pointer, record: Pointer, rows: int, columns: int) -> tuple[int, int]:
     """Return the rows and columns in an operand's buffer."""
-    is_spread = record[ACCESS] == SPREAD
-    has_rows = (record[ACCESS] == STAGED) | (is_spread & (record[ROW_STRIDE] != 0))
-    return select(has_rows, rows, 1), select(is_spread, table[WIDTH], columns)
+    is_splat = record[ACCESS] == SPLAT
+    has_rows = (record[ACCESS] == STAGED) | (is_splat & (record[ROW_STRIDE] != 0))
+    return select(has_rows, rows, 1), select(is_splat, table[WIDTH], columns)
 
 
 @jitable
-def share_out(table: Pointer, context: Pointer, elements: int, limit: int, threads: int) -> int:
+def plan_tasks(table: Pointer, context: Pointer, elements: int, limit: int, threads: int) -> int:
     """Set and return the number of tasks: that of `tuning.task_count`, rounded to the same for each thread.
 
     In every other launch, each thread runs its tasks in reverse. It then starts on the memory that it touched
@@ -207,8 +209,8 @@ def share_out(table: Pointer, context: Pointer, elements: int, limit: int, threa
     per_thread = max(1, quotient(tasks, threads))
     table[TASKS], table[REVERSED] = min(tasks, per_thread * threads), 1
     if per_thread > 1:
-        context[TURN] ^= 1
-        table[REVERSED] = select(context[TURN] == 1, per_thread, 1)
+        context[DIRECTION] ^= 1
+        table[REVERSED] = select(context[DIRECTION] == 1, per_thread, 1)
     return table[TASKS]
 
 
@@ -218,14 +220,14 @@ def share_out(table: Pointer, context: Pointer, elements: int, limit: int, threa
 @jitable
 def begin(table: Pointer, thread: int) -> Pointer:
     """Return this thread's frame, with its buffers marked as empty."""
-    frame = pointer(table[FRAMES] + thread * table[SHARE], np.int64)
+    frame = pointer(table[FRAMES] + thread * table[FRAME_BYTES], np.int64)
     for k in range(table[OPERANDS]):
         frame[SLOT * k + STAGED_SHAPE] = 0
     return frame
 
 
 @jitable
-def own_part(table: Pointer, count: int, task: int) -> tuple[int, int]:
+def task_range(table: Pointer, count: int, task: int) -> tuple[int, int]:
     """Return the start and the stop of this task's range, out of `count` items."""
     run = table[REVERSED]
     task = (2 * quotient(task, run) + 1) * run - 1 - task

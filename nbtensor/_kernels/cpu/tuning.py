@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nbtensor._base.disturbances import undisturbed
+from nbtensor._base.critical_sections import uninterrupted
 from nbtensor._base.dtypes import DType
 from nbtensor._runtime.recorders import recorder, recorders
 from nbtensor._runtime.thread_count import get_num_threads
@@ -39,7 +39,7 @@ fused_rows = (32, 1 << 16)
 
 # Rows longer than this are partitioned into buckets of about `bucket_size` before a radix sort or an argsort.
 # `bucket_size` is also the shortest piece of a row that the parallel merge sort gives to a thread.
-long_row = 1 << 16
+long_sort_row = 1 << 16
 bucket_size = 1 << 13
 
 # Whether argsort packs each key with its index and uses NumPy's 64-bit sort. That beats our radix sort only
@@ -49,14 +49,14 @@ packed_argsort = np._core._multiarray_umath.__cpu_features__.get("AVX512_SKX", F
 # Below this target size, one thread scatters single elements, since filtering the indices for each thread
 # would cost more. Float64 accumulators below it also stay in cache, so rows are added without sorting the
 # indices.
-lone_scatter_bytes = 1 << 20
+serial_scatter_bytes = 1 << 20
 
 # The range of multiply-adds in which a matrix product runs on our threads. BLAS starts no threads for smaller
 # products. The upper bound applies only to those that go to BLAS: larger ones last so long that the spinning
 # of its threads afterwards does not matter.
 # `blas_task_work` is the fewest multiply-adds that are worth waking a thread to call BLAS.
-shared_products = (1 << 18, 1 << 32)
-product_task = 1 << 22
+parallel_products = (1 << 18, 1 << 32)
+blas_task_work = 1 << 22
 
 # From this many multiply-adds in one matrix, a product goes to Apple's Accelerate, which alone can use the
 # matrix unit. Smaller products, and stacks of them, are faster on all the cores.
@@ -68,7 +68,7 @@ matrix_unit_work = 1 << 22
 product_blocks = (256, 1 << 18)
 # The fewest multiply-adds for a thread of a tiled product. That is below `blas_task_work`, since BLAS's
 # thread count need not be changed.
-tiled_task = 1 << 19
+tiled_task_work = 1 << 19
 
 # Two matrix sizes: above the first, LAPACK may start BLAS's threads, and up to the second, a compiled program
 # calls it without Python. Larger matrices gain from those threads, and barely notice a step in Python.
@@ -78,7 +78,7 @@ recorded_lapack = (48, 96)
 recorded_fft = 1 << 13
 
 # Limits on a band of a convolution: the results for each channel, and the approximate bytes of input.
-band = (1 << 10, 1 << 19)
+convolution_band = (1 << 10, 1 << 19)
 
 # The queries and the keys in a block of attention, for the forward and then the backward pass. Everything
 # that a block reads and writes should fit in L2.
@@ -124,7 +124,7 @@ def left_to_numpy(elements: int, *dtypes: DType) -> bool:
     return not elements
 
 
-def patience(dtype: DType) -> int:
+def numpy_cutoff_factor(dtype: DType) -> int:
     """Return the multiple of `small_size` up to which NumPy is as fast as a kernel on a memory-bound op."""
     return max(1, PLAIN_BYTES // dtype.itemsize)
 
@@ -139,7 +139,7 @@ def task_count(elements: int, limit: int) -> int:
 
 @functools.cache
 def _name_and_features() -> tuple[str, str]:
-    with undisturbed():
+    with uninterrupted():
         from nbtensor._runtime import disk_cache  # which loads LLVM
 
         return disk_cache.processor()
@@ -153,7 +153,7 @@ def processor() -> str:
 @functools.cache
 def is_arm() -> bool:
     """Whether kernels are compiled for Arm. `platform.machine` is wrong for x86 Python on Arm Windows."""
-    with undisturbed():
+    with uninterrupted():
         from llvmlite import binding as llvm
 
         return llvm.get_process_triple().startswith(("aarch64", "arm64"))

@@ -56,7 +56,7 @@ def loop(program: Program) -> Function:
             lines.append(f"    {program.result} = exact({', '.join(names)})")
         else:
             lines += program.statements()
-        lines.append(f"result = spread({stored(program.dtype, program.result)}, {width})")
+        lines.append(f"result = splat({stored(program.dtype, program.result)}, {width})")
         lines.append(masked_if_partial(f"store_lanes(p{len(names)}, i, {{count}}, result)", is_full))
         return [f"        {line}" for line in lines]
 

@@ -23,7 +23,7 @@ from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, fma, prefetch
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
-from nbtensor._runtime.lanes import fold_lanes, load_lanes, spread, store_lanes, sums_of_four
+from nbtensor._runtime.lanes import fold_lanes, load_lanes, splat, store_lanes, sums_of_four
 
 ACCUMULATORS = 4  # independent accumulators, which hide the latency of a multiply-add
 PIECES = 32  # sums are split into segments until there are this many pieces for the threads
@@ -106,7 +106,7 @@ def _along(dtype: DType) -> Kernel:
 
     @jitable
     def dots(x: Pointer, x_step: int, y: Pointer, y_step: int, count: int) -> Scalar:
-        sums, whole = [spread(scalar(0), lanes) for _ in range(ACCUMULATORS)], count - count % lanes
+        sums, whole = [splat(scalar(0), lanes) for _ in range(ACCUMULATORS)], count - count % lanes
         xs = [advance(x, r * x_step) for r in range(ACCUMULATORS)]
         ys = [advance(y, r * y_step) for r in range(ACCUMULATORS)]
         for k in range(0, whole, lanes):
@@ -129,7 +129,7 @@ def _along(dtype: DType) -> Kernel:
     @jitable
     def dot(x: Pointer, y: Pointer, count: int) -> Scalar:
         width = ACCUMULATORS * lanes
-        sums, whole = spread(scalar(0), width), count - count % width
+        sums, whole = splat(scalar(0), width), count - count % width
         for k in range(0, whole, width):
             sums = fma(load_lanes(x, k, width, width), load_lanes(y, k, width, width), sums)
         if whole < count:
@@ -176,7 +176,7 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
 
     @jitable
     def add_line(sums: Scalar, x: Pointer, y: Pointer, count: int, wide: int) -> Scalar:
-        factor = spread(y[0], wide) if is_weighted else read(y, 0, count, wide)
+        factor = splat(y[0], wide) if is_weighted else read(y, 0, count, wide)
         return fma(read(x, 0, count, wide), factor, sums)
 
     @jitable
@@ -185,7 +185,7 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
     ) -> None:
         whole = columns - columns % width
         for j in range(0, whole, width):
-            sums, p, q = spread(scalar(0), width), advance(x, j), advance(y, 0 if is_weighted else j)
+            sums, p, q = splat(scalar(0), width), advance(x, j), advance(y, 0 if is_weighted else j)
             for _ in range(lines):
                 for line in unrolled_range(0, width * size, LINE):
                     prefetch(address_of(p) + line + PREFETCH_DISTANCE // 2)
@@ -196,7 +196,7 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
             store_lanes(out, j, width, sums)
         for j in range(whole, columns, lanes):
             count, p, q = min(lanes, columns - j), advance(x, j), advance(y, 0 if is_weighted else j)
-            parts = [spread(scalar(0), lanes) for _ in range(ACCUMULATORS)]
+            parts = [splat(scalar(0), lanes) for _ in range(ACCUMULATORS)]
             for _ in range(lines // ACCUMULATORS):
                 for r in unrolled_range(ACCUMULATORS):
                     prefetch(address_of(advance(p, r * x_term)) + PREFETCH_DISTANCE)
@@ -245,7 +245,7 @@ def _merge(dtype: DType) -> Kernel:
     def run(task: int, out: Pointer, sums: Pointer, segments: int, results: int, tasks: int) -> None:
         vectors = (results + lanes - 1) // lanes
         for j in range(vectors * task // tasks * lanes, vectors * (task + 1) // tasks * lanes, lanes):
-            total, count = spread(np.float64(0), lanes), min(lanes, results - j)
+            total, count = splat(np.float64(0), lanes), min(lanes, results - j)
             for k in range(segments):
                 total += np.float64(read(sums, k * results + j, count, lanes))
             store_lanes(out, j, count, scalar(total))

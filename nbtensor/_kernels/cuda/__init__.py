@@ -6,7 +6,7 @@ A "team" in these modules is a group of threads in one block that cooperate on o
 import importlib.util
 from types import ModuleType
 
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -14,29 +14,29 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import attention_tiles as tiles
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.cuda.attention_tiles import BlockState, OperandTile, TileConfig
+from nbtensor._kernels.cuda.offsets import words_on
 from nbtensor._kernels.cuda.operands import bits_of
-from nbtensor._kernels.cuda.walk import words_on
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.arithmetic import chain
 from nbtensor._kernels.scalar.attention import STORED
 from nbtensor._kernels.scalar.exponential import exp_flushed
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
-from nbtensor._runtime.cuda.kernel import THREADS, direct, kernel_family, resident
+from nbtensor._runtime.cuda.kernel import THREADS, direct, kernel_family, min_blocks
 from nbtensor._runtime.intrinsics import advance, from_bits, like, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 
 def attend(
-    q: DeviceArray, k: DeviceArray, v: DeviceArray, mask: Any, seed: Any, settings: at.Settings
+    q: DeviceArray, k: DeviceArray, v: DeviceArray, mask: Any, seed: Any, settings: at.AttentionOptions
 ) -> list[DeviceArray]:
     """Compute attention, and return the arrays that `result_types` describes. No operand may be empty."""
     gpu, (keys, columns) = q.gpu, v.shape[-2:]
     out, sums = [gpu.empty(*pair) for pair in at.result_types(q, k, v, settings=settings)]
     words, heads, rows = at.plan_for(q, k, v, mask, out, None, settings)
     table, tile = words_on(gpu, tuple(words.tolist())), TileConfig.of(at.kinds_of(q, k, mask), columns)
-    blocks = heads * tuning.parts(rows, tile.size) * tuning.parts(columns, tile.across * tile.size)
-    span = tuning.parts(keys, tile.size * max(1, tuning.attention_blocks // blocks)) * tile.size
-    segments, gain = tuning.parts(keys, span), bits_of(settings.gain)
+    blocks = heads * tuning.ceil_div(rows, tile.size) * tuning.ceil_div(columns, tile.across * tile.size)
+    span = tuning.ceil_div(keys, tile.size * max(1, tuning.attention_blocks // blocks)) * tile.size
+    segments, gain = tuning.ceil_div(keys, span), bits_of(settings.gain)
     partial = gpu.empty((heads * rows, segments, columns + 2), q.dtype) if segments > 1 else 0
     arrays = [0 if x is None else x for x in (q, k, v, mask, out, seed)]
     _attend(tile).run(
@@ -44,7 +44,7 @@ def attend(
     )
     if segments > 1:
         _merge(tile.kind).run(
-            gpu, tuning.parts(out.size, THREADS), table, out, sums, partial, gain, segments, out.size
+            gpu, tuning.ceil_div(out.size, THREADS), table, out, sums, partial, gain, segments, out.size
         )
     return [out, sums]
 
@@ -101,7 +101,7 @@ def _attend(tile: TileConfig) -> Function:
                     if left + tiles.column(n, tile) < columns:
                         target[left + tiles.column(n, tile)] = results[n] * factor
 
-    return direct(resident(2, run))
+    return direct(min_blocks(2, run))
 
 
 @jitable

@@ -14,13 +14,13 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import attention_tiles as tiles
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.cuda.attention_tiles import BlockState, OperandTile, TileConfig
+from nbtensor._kernels.cuda.offsets import words_on
 from nbtensor._kernels.cuda.operands import bits_of
-from nbtensor._kernels.cuda.walk import words_on
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.arithmetic import chain_either
 from nbtensor._kernels.scalar.attention import STORED
 from nbtensor._runtime.cuda.intrinsics import barrier, block_index
-from nbtensor._runtime.cuda.kernel import direct, kernel_family, resident
+from nbtensor._runtime.cuda.kernel import direct, kernel_family, min_blocks
 from nbtensor._runtime.hints import rare_range
 from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
@@ -41,7 +41,7 @@ class _SoftmaxState(NamedTuple):
 
 def gradients(
     q: DeviceArray, k: DeviceArray, v: DeviceArray, mask: Any, seed: Any, grad: DeviceArray, out: DeviceArray,
-    sums: DeviceArray, settings: at.Settings,
+    sums: DeviceArray, settings: at.AttentionOptions,
 ) -> list[DeviceArray]:  # fmt: skip
     """Return the arrays that `gradient_types` describes.
 
@@ -62,7 +62,7 @@ def gradients(
         (_for_keys, keys, max(width, v.shape[-1]), [for_k, for_v]),
     ):
         tile = TileConfig.of(at.kinds_of(q, k, mask), columns)
-        down, across = tuning.parts(lines, tile.size), tuning.parts(columns, tile.across * tile.size)
+        down, across = tuning.ceil_div(lines, tile.size), tuning.ceil_div(columns, tile.across * tile.size)
         family(tile).run(gpu, heads * down * across, *arguments, down, across, *results)
     return [for_q, for_k, for_v]
 
@@ -104,7 +104,7 @@ def _for_queries(tile: TileConfig) -> Function:
                 query = tiles.place(block, at.QUERY_NUMBER, r, tile)
                 pointer(for_q, number)[query * table[at.WIDTH] + c] = results[n] * factor
 
-    return direct(resident(2, run))
+    return direct(min_blocks(2, run))
 
 
 @kernel_family
@@ -145,7 +145,7 @@ def _for_keys(tile: TileConfig) -> Function:
         _store(pointer(for_k, number), key, table[at.WIDTH], key_sums, left, count, tile)
         _store(pointer(for_v, number), key, table[at.VALUE_WIDTH], value_sums, left, count, tile)
 
-    return direct(resident(1, run))
+    return direct(min_blocks(1, run))
 
 
 @jitable

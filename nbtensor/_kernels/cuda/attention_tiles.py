@@ -21,11 +21,11 @@ from nbtensor._runtime.cuda.intrinsics import (
     load,
     registers,
     shared,
-    swap,
+    shuffle_xor,
     thread_index,
 )
 from nbtensor._runtime.cuda.kernel import THREADS
-from nbtensor._runtime.hints import rare_range, rarely, unrolled_range
+from nbtensor._runtime.hints import rare_range, unlikely, unrolled_range
 from nbtensor._runtime.intrinsics import advance, fma, from_bits, like, select
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 
@@ -129,7 +129,7 @@ def cleared(count: int, tile: TileConfig) -> Pointer:
 def team_total(x: Scalar, combine: str) -> Scalar:
     """A butterfly all-reduce over the team, by "max" or "add"."""
     for bit in unrolled_range(TEAM_BITS):
-        x = max(x, swap(x, 1 << bit)) if combine == "max" else x + swap(x, 1 << bit)
+        x = max(x, shuffle_xor(x, 1 << bit)) if combine == "max" else x + shuffle_xor(x, 1 << bit)
     return x
 
 
@@ -300,7 +300,7 @@ def _add_product(
     if zero_wins:
         for n in range(area):
             is_nan |= found[n] != found[n]
-        if rarely(is_nan):
+        if unlikely(is_nan):
             for n in range(area):
                 found[n] = 0
             for k in rare_range(depth):

@@ -14,8 +14,8 @@ from nbtensor._kernels.cuda.byte_runs import RUN, WORDS, DotConfig, RowAddresses
 from nbtensor._kernels.cuda.coded import words_of
 from nbtensor._kernels.cuda.team import WARP_BITS
 from nbtensor._kernels.schemes.scheme import CodedRows
-from nbtensor._runtime.cuda.intrinsics import WARP, block_index, registers, swap, thread_index
-from nbtensor._runtime.cuda.kernel import direct, kernel_family, resident
+from nbtensor._runtime.cuda.intrinsics import WARP, block_index, registers, shuffle_xor, thread_index
+from nbtensor._runtime.cuda.kernel import direct, kernel_family, min_blocks
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import pointer, select
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
@@ -32,10 +32,10 @@ def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArr
     `steps` has a scale for each vector, or for each of its runs.
     """
     (many, count), runs = out.shape, x.shape[1] // RUN
-    passes = tuning.parts(many, MOST_VECTORS)
-    kernel = _byte_dots(DotConfig.of(rows, steps), tuning.parts(many, passes))
+    passes = tuning.ceil_div(many, MOST_VECTORS)
+    kernel = _byte_dots(DotConfig.of(rows, steps), tuning.ceil_div(many, passes))
     sizes = many, count, runs, steps.shape[1], passes
-    blocks = passes * tuning.parts(count, BLOCK_ROWS)
+    blocks = passes * tuning.ceil_div(count, BLOCK_ROWS)
     kernel.run(x.gpu, blocks, *sizes, x, steps, out, *words_of(rows), threads=THREADS)
 
 
@@ -51,15 +51,15 @@ def _own_total(sums: Pointer, count: int) -> Scalar:
         is_upper = thread_index() & bit != 0
         for k in unrolled_range(half):
             lower, upper = sums[k], sums[k + half]
-            sums[k] = select(is_upper, upper, lower) + swap(select(is_upper, lower, upper), bit)
+            sums[k] = select(is_upper, upper, lower) + shuffle_xor(select(is_upper, lower, upper), bit)
         if not half:
-            sums[0] += swap(sums[0], bit)
+            sums[0] += shuffle_xor(sums[0], bit)
     return sums[0]
 
 
 @kernel_family
 def _byte_dots(method: DotConfig, vectors: int) -> Function:
-    area, number, factor = HEIGHT << tuning.bits_for(vectors), type(method.zero), method.factor
+    area, number, factor = HEIGHT << tuning.ceil_log2(vectors), type(method.zero), method.factor
     duplicates = WARP // area  # threads that end with the same total
 
     def run(
@@ -97,4 +97,4 @@ def _byte_dots(method: DotConfig, vectors: int) -> Function:
     # With a launch bound, the assembler issues as many loads as it has registers for. Loads of single bytes
     # would then spill.
     blocks = 2 if method.shifted and vectors > 4 else 3
-    return direct(run) if method.width == 1 else resident(blocks, direct(run))
+    return direct(run) if method.width == 1 else min_blocks(blocks, direct(run))

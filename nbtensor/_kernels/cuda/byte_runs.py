@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._kernels.cuda.walk import quotient
+from nbtensor._kernels.cuda.offsets import quotient
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, dp4a, load, pick_bytes, registers

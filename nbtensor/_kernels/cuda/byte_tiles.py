@@ -18,7 +18,7 @@ from nbtensor._kernels.cuda.byte_runs import RUN, WORDS, DotConfig, RowAddresses
 from nbtensor._kernels.cuda.coded import words_of
 from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime.cuda.intrinsics import barrier, block_index, load, registers, shared, thread_index
-from nbtensor._runtime.cuda.kernel import THREADS, direct, kernel_family, resident
+from nbtensor._runtime.cuda.kernel import THREADS, direct, kernel_family, min_blocks
 from nbtensor._runtime.hints import rare_range, unrolled_range
 from nbtensor._runtime.intrinsics import advance, pointer
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
@@ -52,12 +52,12 @@ class _Prefetched(NamedTuple):
 
 
 def tiles_for(many: int, count: int) -> int:
-    return tuning.parts(many, VECTORS) * tuning.parts(count, ROWS)
+    return tuning.ceil_div(many, VECTORS) * tuning.ceil_div(count, ROWS)
 
 
 def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArray) -> None:
     """Fill `out` with `x * steps @ rows.T`. The operands are as for `byte_dots.multiply`."""
-    sizes = *out.shape, x.shape[1] // RUN, steps.shape[1], tuning.parts(len(x), VECTORS)
+    sizes = *out.shape, x.shape[1] // RUN, steps.shape[1], tuning.ceil_div(len(x), VECTORS)
     kernel = _byte_tiles(DotConfig.of(rows, steps))
     kernel.run(x.gpu, tiles_for(*out.shape), *sizes, x, steps, out, *words_of(rows))
 
@@ -162,4 +162,4 @@ def _byte_tiles(method: DotConfig) -> Function:
             if row < count and vector < many:
                 pointer(out, np.float32)[vector * count + row] = result
 
-    return resident(1 if method.width == 1 else 2, direct(run))  # single bytes take a register each
+    return min_blocks(1 if method.width == 1 else 2, direct(run))  # single bytes take a register each

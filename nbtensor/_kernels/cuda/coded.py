@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import float32
-from nbtensor._kernels.cuda.walk import divisor, quotient
+from nbtensor._kernels.cuda.offsets import divisor, quotient
 from nbtensor._kernels.scalar.program import formula, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime.byte_intrinsics import top_place

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import elementwise, matmul, tuning
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._kernels.phases import correlate_by_phases
 from nbtensor._kernels.scalar.program import formula
 
@@ -22,7 +22,7 @@ def correlate(
     x: DeviceArray,
     weight: DeviceArray,
     bias: DeviceArray | None,
-    windows: tuple[Window, Window],
+    windows: tuple[SlidingWindow, SlidingWindow],
     out: DeviceArray,
 ) -> None:
     """Fill `out`, which may have any layout, with the cross-correlation of `x` and `weight`, plus `bias`."""
@@ -41,7 +41,7 @@ correlate_transposed = functools.partial(correlate_by_phases, correlate, element
 
 
 def weight_gradient(
-    x: DeviceArray, g: DeviceArray, windows: tuple[Window, Window], groups: int
+    x: DeviceArray, g: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], groups: int
 ) -> DeviceArray:
     """The gradient of the weights for the cotangent `g`, as (groups, outputs, inputs * rows * columns)."""
     total = None
@@ -57,7 +57,7 @@ def weight_gradient(
 
 
 def _im2col(
-    x: DeviceArray, windows: tuple[Window, Window], groups: int, out: DeviceArray
+    x: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], groups: int, out: DeviceArray
 ) -> Iterator[tuple[DeviceArray, DeviceArray]]:
     """Yield chunks of patches, each with its part of `out`.
 
@@ -80,7 +80,7 @@ def _im2col(
         yield elementwise.copy(patches).reshape((groups, -1, target[0].size)), target
 
 
-def _padded(x: DeviceArray, windows: tuple[Window, Window], *results: slice) -> DeviceArray:
+def _padded(x: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], *results: slice) -> DeviceArray:
     """The region of `x` that the output rows and columns in `results` read, padded with zeros."""
     sizes, sources, targets = [], [], []
     for window, part, length in zip(windows, results, x.shape[2:], strict=True):

@@ -18,12 +18,13 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import transposed, tuning
+from nbtensor._kernels.cuda.offsets import locator, table_for
 from nbtensor._kernels.cuda.operands import (
     DENSE,
     Form,
     Operand,
     Reader,
-    block,
+    compound,
     gathered,
     generated,
     in_vectors,
@@ -32,12 +33,11 @@ from nbtensor._kernels.cuda.operands import (
     vectors_for,
     widest,
 )
-from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce, result_layout
 from nbtensor._kernels.scalar.program import Program, cast, formula, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, load
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel, kernel_family
 from nbtensor._runtime.intrinsics import from_bits, like
 from nbtensor._runtime.jit import Function, Pointer, Scalar, by_kind, jitable
 
@@ -109,7 +109,9 @@ def concatenate(arrays: Sequence[DeviceArray], axis: int, dtype: DType) -> Devic
     return out
 
 
-_Launches: TypeAlias = list[tuple[Kernel, int, tuple[Any, ...]]]  # each with its blocks and leading arguments
+_Launches: TypeAlias = list[
+    tuple[CudaKernel, int, tuple[Any, ...]]
+]  # each with its blocks and leading arguments
 
 
 @tuning.planner
@@ -139,13 +141,13 @@ def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
     if width > 1 and size >= width and (len(axes) == 1 or axes[-1].size % width == 0):
         reader = Reader.of(program.inputs, forms, axes[-1], width, vectors_for(width))
         table = table_for(gpu, [*axes[:-1], in_vectors(axes[-1], width)], len(forms)) if axes[1:] else 0
-        blocks = tuning.parts(size // width, THREADS * reader.vectors)
+        blocks = tuning.ceil_div(size // width, THREADS * reader.vectors)
         launches.append((_by_vectors(program, reader, len(axes) == 1), blocks, (size // width, table)))
         done = size - size % width
     if done < size:
         constants = sum(1 << k for k, form in enumerate(forms) if form[2] is None)
         arguments = done, size, table_for(gpu, axes, len(forms)), constants
-        launches.append((_elementwise(program), tuning.parts(size - done, THREADS * ELEMENTS), arguments))
+        launches.append((_elementwise(program), tuning.ceil_div(size - done, THREADS * ELEMENTS), arguments))
     return launches
 
 
@@ -156,7 +158,7 @@ def _storing(program: Program, reader: Reader, offset: str) -> list[str]:
     vector = [*loop("e", width, *elements), f"store(out + {offset}, results, 0, {width})"]
     return [
         f"results = registers(np.{in_memory(kind)}, {width})",
-        *loop("u", reader.vectors, *block(f"if first + u * {THREADS} < stop", *vector)),
+        *loop("u", reader.vectors, *compound(f"if first + u * {THREADS} < stop", *vector)),
     ]
 
 

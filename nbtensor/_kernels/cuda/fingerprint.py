@@ -42,7 +42,7 @@ def all_match(pairs: Sequence[tuple[DeviceArray, DeviceArray]], places: Places) 
 
 def _launch(x: DeviceArray, places: Places, samples: DeviceArray, flags: int) -> None:
     offsets, count = _offsets(x.gpu, x.shape, x.strides, x.itemsize, places), samples.size
-    _sample(samples.dtype).run(x.gpu, tuning.parts(count, THREADS), x, offsets, count, samples, flags)
+    _sample(samples.dtype).run(x.gpu, tuning.ceil_div(count, THREADS), x, offsets, count, samples, flags)
 
 
 @tuning.planner

@@ -39,7 +39,7 @@ def fold_groups(
         levels.append(segments.fold_runs(plain, levels[-1], np.arange(0, length + 1, FAN)))
     tree, out = elementwise.concatenate(levels, 0, kind), x.gpu.empty((groups, x.shape[1]), fold.finish.dtype)
     _query_tree(plain._replace(finish=fold.finish)).run(
-        x.gpu, tuning.parts(out.size, THREADS), tree, _bounds(ids, groups), out, out.size, *x.shape
+        x.gpu, tuning.ceil_div(out.size, THREADS), tree, _bounds(ids, groups), out, out.size, *x.shape
     )
     return out
 
@@ -50,7 +50,7 @@ def top_k(ids: DeviceArray, groups: int, x: DeviceArray, k: int, largest: bool) 
     ids, by_id = _sorted(index.gather(ids, 0, [by_value]), groups)
     out = x.gpu.empty((groups, k, x.shape[1]), int64)
     arrays = by_value, by_id, _bounds(ids[0], groups), out
-    _take_first_k().run(x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, k, *x.shape)
+    _take_first_k().run(x.gpu, tuning.ceil_div(out.size, THREADS), *arrays, out.size, k, *x.shape)
     return out
 
 

@@ -17,14 +17,14 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, memory, ordered_scatter, scan, search, statistics, tuning
-from nbtensor._kernels.cuda.operands import block, generated, loop
+from nbtensor._kernels.cuda.offsets import locator, table_for
+from nbtensor._kernels.cuda.operands import compound, generated, loop
 from nbtensor._kernels.cuda.reduce import greatest
-from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime.cuda.gpu import Gpu
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel, kernel_family
 from nbtensor._runtime.jit import Function
 
 MOVES = 4  # loads in flight for each thread; more hide latency, but take registers
@@ -96,7 +96,7 @@ def _move(mode: str, x: DeviceArray, axis: int, indices: Sequence[DeviceArray], 
 @tuning.planner
 def _plan(
     gpu: Gpu, mode: str, size: int, kinds: tuple[DType, ...], layouts: Layouts, axis: int, low: int
-) -> tuple[Kernel, int, tuple[Any, ...]]:
+) -> tuple[CudaKernel, int, tuple[Any, ...]]:
     (shape, strides), other, *indices = layouts
     stop = axis + len(indices)
     after, picked = len(shape) - stop, len(other[0]) - len(shape) + len(indices)
@@ -113,7 +113,7 @@ def _plan(
             axes[-1], size = Axis(axes[-1].size * size // run, (run, run, *[0] * len(indices))), run
     count = math.prod(axis.size for axis in axes)
     arguments = count, table_for(gpu, axes, len(layouts)), *shape[axis:stop], *strides[axis:stop]
-    return _indexed(mode, size, kinds), tuning.parts(count, THREADS * MOVES), arguments
+    return _indexed(mode, size, kinds), tuning.ceil_div(count, THREADS * MOVES), arguments
 
 
 @kernel_family
@@ -124,7 +124,7 @@ def _indexed(mode: str, size: int, kinds: tuple[DType, ...]) -> Function:
     source, target = (picked, plain) if mode == "gather" else (plain, picked)
     write = f"store({target}, items, u * {words}, {words})"
     if mode == "add":
-        write = f"increase(pointer({target}, np.{word}), 0, items[u])"
+        write = f"fetch_add(pointer({target}, np.{word}), 0, items[u])"
     body = [
         f"first = block_index() * {THREADS * MOVES} + thread_index()",
         f"items, at = registers(np.{word}, {MOVES * words}), registers(np.int64, {MOVES * operands})",
@@ -142,7 +142,7 @@ def _indexed(mode: str, size: int, kinds: tuple[DType, ...]) -> Function:
             ),
         ),
         *loop("u", MOVES, f"load(items, u * {words}, {source}, {words})"),
-        *loop("u", MOVES, *block(f"if first + u * {THREADS} < count", write)),
+        *loop("u", MOVES, *compound(f"if first + u * {THREADS} < count", write)),
     ]
     sizes, strides, indices = (
         ", ".join(f"{name}{k}" for k in numbers) for name in ("size", "stride", "index")

@@ -13,7 +13,7 @@ from nbtensor._base.dtypes import float32
 from nbtensor._kernels.cuda import byte_dots, byte_runs, byte_tiles, elementwise, tuning
 from nbtensor._kernels.cuda.byte_runs import RUN
 from nbtensor._kernels.cuda.coded import fits, four_values, words_of
-from nbtensor._kernels.cuda.team import WARP_BITS, totals_for
+from nbtensor._kernels.cuda.team import WARP_BITS, combiner_for
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime.cuda.intrinsics import (
     VECTOR_BYTES,
@@ -41,7 +41,7 @@ def with_floats(x: DeviceArray, rows: CodedRows) -> DeviceArray | None:
     count = len(rows.codes)
     out, kernel = x.gpu.empty((len(x), count), float32), _dots(rows.scheme, rows.offset is not None)
     kernel.run(
-        x.gpu, tuning.parts(count * WARP, THREADS), len(x), count, rows.length, x, out, *words_of(rows)
+        x.gpu, tuning.ceil_div(count * WARP, THREADS), len(x), count, rows.length, x, out, *words_of(rows)
     )
     return out
 
@@ -53,7 +53,7 @@ def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> DeviceArr
     """
     if not byte_runs.suits(rows):
         return None
-    out, runs = x.gpu.empty((len(x), len(rows.codes)), float32), tuning.parts(rows.length, RUN)
+    out, runs = x.gpu.empty((len(x), len(rows.codes)), float32), tuning.ceil_div(rows.length, RUN)
     if rows.length < runs * RUN:
         padded = elementwise.filled(x.gpu, (len(x), runs * RUN), 0, x.dtype)
         elementwise.assign(padded[:, : rows.length], x)
@@ -71,12 +71,12 @@ def _tiles_are_quicker(many: int, count: int, runs: int) -> bool:
     tiles = (
         max(CONCURRENT_TILES, byte_tiles.tiles_for(many, count)) * byte_tiles.ROWS * byte_tiles.VECTORS * runs
     )
-    return many > byte_dots.MOST_VECTORS and tiles < 2 * many * count * tuning.parts(runs, WARP) * WARP
+    return many > byte_dots.MOST_VECTORS and tiles < 2 * many * count * tuning.ceil_div(runs, WARP) * WARP
 
 
 @kernel_family
 def _dots(scheme: Scheme, shifted: bool) -> Function:
-    decode, join = four_values(scheme, shifted), totals_for("add", float32).join
+    decode, join = four_values(scheme, shifted), combiner_for("add", float32).join
 
     def run(
         vectors: int, count: int, length: int, x: int, out: int,

@@ -18,7 +18,7 @@ from nbtensor._runtime.cuda.intrinsics import (
     WARP,
     ballot,
     block_index,
-    count_bits,
+    popcount,
     registers,
     shared,
     thread_index,
@@ -59,7 +59,7 @@ def _compacted(x: DeviceArray | None, mask: DeviceArray) -> DeviceArray:
     gpu, flags, dtype = mask.gpu, elementwise.contiguous(mask), int64 if x is None else x.dtype
     if not mask.size:
         return gpu.empty((0,), dtype)
-    blocks = tuning.parts(mask.size, WARP_ELEMENTS * THREADS // WARP)
+    blocks = tuning.ceil_div(mask.size, WARP_ELEMENTS * THREADS // WARP)
     counts = gpu.empty((blocks * THREADS // WARP,), int32)
     _count().run(gpu, blocks, flags, mask.size, counts)
     ends = scan.scan(counts, 0, int64, False)
@@ -106,7 +106,7 @@ def _compact(kind: DType, positions: bool) -> Function:
                 taken = (chosen[u] != 0) & (first + u * WARP < size)
                 votes = ballot(taken)
                 if taken:
-                    pointer(out, item)[place + count_bits(votes & (1 << lane) - 1)] = items[u]
-                place += count_bits(votes)
+                    pointer(out, item)[place + popcount(votes & (1 << lane) - 1)] = items[u]
+                place += popcount(votes)
 
     return run

@@ -11,8 +11,8 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, bool_, float64, is_half
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, tuning
+from nbtensor._kernels.cuda.offsets import locator, table_for
 from nbtensor._kernels.cuda.reduce import reduce
-from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.fold import accumulator, summing
 from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
@@ -39,7 +39,7 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: DType, bias: DeviceArray | Non
         fold = summing(formula("x * y", (a.dtype, b.dtype), accumulator(dtype), dtype), "x", dtype)
         factors = a[..., None].broadcast((*stack, rows, depth, columns)), b[..., None, :, :]
         return reduce(fold, factors, (len(stack) + 1,)).reshape(shape)
-    step = tuning.parts(tuning.widened, depth)
+    step = tuning.ceil_div(tuning.widened, depth)
     if b.ndim == 2 and b.dtype != dtype and is_half(b.dtype) and columns > step:  # widen `b` in chunks
         out = a.gpu.empty(shape, dtype)
         for start in range(0, columns, step):
@@ -65,7 +65,7 @@ def chain_matmul(a: DeviceArray, b: DeviceArray, either: bool) -> DeviceArray:
         layouts = tuple((x.shape, x.strides) for x in (a[..., :1], b[..., :1, :]))
         table = table_for(a.gpu, coalesce(axes_of(out.shape, layouts)), 2)
         arguments = out.size, table, out, a, b, a.strides[-1], b.strides[-2], a.shape[-1]
-        _recompute_nan(a.dtype, either).run(a.gpu, tuning.parts(out.size, THREADS), *arguments)
+        _recompute_nan(a.dtype, either).run(a.gpu, tuning.ceil_div(out.size, THREADS), *arguments)
     return out
 
 

@@ -40,7 +40,7 @@ def download(x: DeviceArray) -> Array:
 def arange(count: int, device: str) -> DeviceArray:
     out = empty((count,), int64, device)
     if count:
-        _count_up().run(out.gpu, tuning.parts(count, THREADS), out, count)
+        _count_up().run(out.gpu, tuning.ceil_div(count, THREADS), out, count)
     return out
 
 

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbtensor._base.dtypes import int64
-from nbtensor._base.graphs import ordered
+from nbtensor._base.graphs import topological_order
 from nbtensor._kernels.cuda import team, tuning
+from nbtensor._kernels.cuda.offsets import divisor, quotient
 from nbtensor._kernels.cuda.operands import generated
-from nbtensor._kernels.cuda.team import BLOCK_BITS, SHARE, WARP_BITS, Split
-from nbtensor._kernels.cuda.walk import divisor, quotient
+from nbtensor._kernels.cuda.team import BLOCK_BITS, SHARE, WARP_BITS, Partition
 from nbtensor._kernels.scalar.nest import Final, Launch, Load, Nest, Output, Total, Value
-from nbtensor._kernels.scalar.nest_writer import Block, Writer, combined, identity, merged
+from nbtensor._kernels.scalar.nest_writer import LoopBody, Writer, combined, identity, merged
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function
 
@@ -51,20 +51,20 @@ def compiled(source: str, count: int) -> Function:
         found[0]: team.joiner(found[1], np.dtype(found[2]))
         for found in re.finditer(r"join_(\w+)_(\w+)", source)
     }
-    return generated(f"fused({words})", body, quotient=quotient, seat=team.seat, **joins)
+    return generated(f"fused({words})", body, quotient=quotient, team_position=team.team_position, **joins)
 
 
 def _launches(
     nest: Nest, kept: Sequence[int] | None, totals: list[Output], plain: list[Output]
 ) -> list[Launch]:
-    values = ordered([out.value for out in totals + plain], lambda value: value.sources())
+    values = topological_order([out.value for out in totals + plain], lambda value: value.sources())
     space = _in_memory_order(nest, values, plain)
     if kept is None:
         kept = space[:-1] if nest.size_of(space[-1:]) >= LONG_ROW else []
     outer, inner = [axis for axis in space if axis in kept], [axis for axis in space if axis not in kept]
     results, length = nest.size_of(outer), nest.size_of(inner)
     across = bool(outer) and outer[-1] == space[-1]
-    share = min(SHARE, 1 << tuning.bits_for(results * length // tuning.busy_threads))
+    share = min(SHARE, 1 << tuning.ceil_log2(results * length // tuning.busy_threads))
     partition = _split(results, length, across, share, bool(totals))
     segment, after = max(nest.sizes, default=0) + 1, list[Launch]()
     nest.sizes[segment] = partition.segments
@@ -75,7 +75,7 @@ def _launches(
         writer.parameter(name, number)
     writer.top.axes |= {segment, *outer}
     writer.top.lines += [
-        f"result, j{segment}, rank = seat(low, high, groups)",
+        f"result, j{segment}, rank = team_position(low, high, groups)",
         *_indices(writer, "min(result, results - 1)", outer),
         f"lanes, first = 1 << high - low, j{segment} * span + rank",
         f"stop = select(result < results, min(length, j{segment} * span + span), 0)",
@@ -89,7 +89,7 @@ def _launches(
         _write_terms(
             writer,
             loop,
-            [Block(loop, inner) for _ in range(items)],
+            [LoopBody(loop, inner) for _ in range(items)],
             inner,
             values,
             dict(zip(names, totals, strict=True)),
@@ -110,23 +110,23 @@ def _in_memory_order(nest: Nest, values: Sequence[Value], plain: Sequence[Output
     return sorted(nest.space, key=lambda axis: axis == last)
 
 
-def _split(results: int, length: int, across: bool, share: int, folds: bool) -> Split:
+def _split(results: int, length: int, across: bool, share: int, folds: bool) -> Partition:
     """Give each thread about `share` terms. A reduction is split only if that is worth a second launch."""
-    bits = min(BLOCK_BITS, tuning.bits_for(tuning.parts(length, share)))
+    bits = min(BLOCK_BITS, tuning.ceil_log2(tuning.ceil_div(length, share)))
     if across:
         bits = min(
-            bits, BLOCK_BITS - min(WARP_BITS if share == SHARE else SECTOR_BITS, tuning.bits_for(results))
+            bits, BLOCK_BITS - min(WARP_BITS if share == SHARE else SECTOR_BITS, tuning.ceil_log2(results))
         )
     else:
-        bits = max(bits, min(SECTOR_BITS, tuning.bits_for(length)))
-    groups = tuning.parts(results, THREADS >> bits)
-    segments = tuning.parts(length, share << bits)
+        bits = max(bits, min(SECTOR_BITS, tuning.ceil_log2(length)))
+    groups = tuning.ceil_div(results, THREADS >> bits)
+    segments = tuning.ceil_div(length, share << bits)
     if folds:
         is_busy = groups * THREADS >= tuning.busy_threads or length <= 2 * SHARE << bits
         segments = 1 if is_busy else min(segments, tuning.enough_blocks // groups)
-    span = tuning.parts(length, segments * share << bits) * share << bits
+    span = tuning.ceil_div(length, segments * share << bits) * share << bits
     low = BLOCK_BITS - bits if across else 0
-    return Split(low, low + bits, groups, tuning.parts(length, span), span)
+    return Partition(low, low + bits, groups, tuning.ceil_div(length, span), span)
 
 
 def _items(values: Sequence[Value], terms: int) -> int:
@@ -171,7 +171,7 @@ def _indices(writer: Writer, position: str, axes: Sequence[int]) -> list[str]:
 
 
 def _write_terms(
-    writer: Writer, loop: Block, items: list[Block], axes: list[int], values: Sequence[Value],
+    writer: Writer, loop: LoopBody, items: list[LoopBody], axes: list[int], values: Sequence[Value],
     totals: dict[str, Output], plain: list[Output],
 ) -> None:  # fmt: skip
     """Write the loop's body: all loads, then all arithmetic, then all stores.
@@ -202,7 +202,7 @@ def _write_terms(
 
 def _write_totals(writer: Writer, totals: dict[str, Output]) -> None:
     lines, stores = writer.top.lines, []
-    kinds = {name: team.totals_for(str(x.combine), x.value.dtype).dtype for name, x in totals.items()}
+    kinds = {name: team.combiner_for(str(x.combine), x.value.dtype).dtype for name, x in totals.items()}
     for dtype in dict.fromkeys([*kinds.values(), int64]) if totals else ():
         lines.append(f"scratch_{dtype} = shared(np.{dtype}, {THREADS})")
     for name, (value, place, combine) in totals.items():

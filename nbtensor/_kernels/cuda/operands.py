@@ -163,7 +163,7 @@ def vectors_for(width: int) -> int:
     return 2 if width == MOST_LANES else 4
 
 
-def block(head: str, *lines: str) -> list[str]:
+def compound(head: str, *lines: str) -> list[str]:
     """Source for a compound statement."""
     return [f"{head}:", *(f"    {line}" for line in lines)]
 
@@ -175,7 +175,7 @@ def loop(counter: str, count: int, *lines: str) -> list[str]:
     """
     if count == 1:
         return [f"{counter} = 0", *lines]
-    return block(f"for {counter} in range({count})", *lines) if count and lines else []
+    return compound(f"for {counter} in range({count})", *lines) if count and lines else []
 
 
 def generated(signature: str, body: Sequence[str], **names: Any) -> Function:

@@ -19,13 +19,13 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int32, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, sort, tuning
+from nbtensor._kernels.cuda.offsets import locator, table_for
 from nbtensor._kernels.cuda.operands import MOST_LANES, in_vectors
-from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, axes_of, coalesce, reach
 from nbtensor._kernels.scalar.fold import accumulator
 from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, block_index, load, registers, store, thread_index
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family, resident
+from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel, kernel_family, min_blocks
 from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
@@ -60,10 +60,10 @@ def scatter(
     start, stride = target.address + lowest, values.strides[axis]
     width = _width(axes_for(count), target.itemsize, start, unit, values.address, stride)
 
-    def launch(kernel: Kernel, index_count: int, *arguments: Any) -> None:
+    def launch(kernel: CudaKernel, index_count: int, *arguments: Any) -> None:
         axes, size = axes_for(index_count), index_count * rest // width
         table = table_for(gpu, [*axes[:-1], *(in_vectors(inner, width) for inner in axes[-1:])], 4)
-        kernel.run(gpu, tuning.parts(size, THREADS), size, table, keys, order, values, stride, *arguments)
+        kernel.run(gpu, tuning.ceil_div(size, THREADS), size, table, keys, order, values, stride, *arguments)
 
     chunks = count // CHUNK if add else 0
     kind = target.dtype if add else SIGNED.get(target.itemsize, target.dtype)
@@ -197,4 +197,4 @@ def _write(kind: DType, key: DType, add: bool, width: int) -> Function:
             load(items, 0, source + pointer(order, np.int64)[j] * stride, width)
         store(place, items, 0, width)
 
-    return resident(4, run)
+    return min_blocks(4, run)

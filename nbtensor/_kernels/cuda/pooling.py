@@ -14,7 +14,7 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._kernels.scalar.pooling import window_sum
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
@@ -28,15 +28,15 @@ def sums(x: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
     return _pooled(SUM, x, tables, 0)
 
 
-def peaks(
-    x: DeviceArray, tables: Sequence[Array], windows: Sequence[Window]
+def maxima(
+    x: DeviceArray, tables: Sequence[Array], windows: Sequence[SlidingWindow]
 ) -> tuple[DeviceArray, DeviceArray]:
     """The maximum of each window, and its flat position within the plane."""
     places = x.gpu.empty((len(x), *map(len, tables)), int64)
     return _pooled(MAX, x, tables, places, tuple(window.dilation for window in windows)), places
 
 
-def returned(g: DeviceArray, places: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
+def scatter_to_maxima(g: DeviceArray, places: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
     """The gradient of max pooling: zeros, with `g` added at the flat positions `places` of each plane.
 
     The tables say which windows may cover each element, so each thread gathers and needs no atomics.
@@ -51,7 +51,7 @@ def _pooled(
     if out.size:
         arrays, sizes = (x, out, places, x.gpu.upload(np.concatenate(tables))), (*x.shape[1:], *out.shape[1:])
         _windows(mode, x.dtype).run(
-            x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, *sizes, *dilation
+            x.gpu, tuning.ceil_div(out.size, THREADS), *arrays, out.size, *sizes, *dilation
         )
     return out
 

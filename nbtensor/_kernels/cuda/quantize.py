@@ -14,10 +14,10 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, float32, float64, int32, uint8
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.cuda.coded import fits, four_values, place_of_top, words_of
+from nbtensor._kernels.cuda.offsets import divisor, quotient
 from nbtensor._kernels.cuda.operands import bits_of
 from nbtensor._kernels.cuda.rows import run
-from nbtensor._kernels.cuda.team import totals_for
-from nbtensor._kernels.cuda.walk import divisor, quotient
+from nbtensor._kernels.cuda.team import combiner_for
 from nbtensor._kernels.scalar.fold import Fold, extreme_of
 from nbtensor._kernels.scalar.keys import exact_key, from_key
 from nbtensor._kernels.scalar.program import formula, in_memory, scalar_function
@@ -54,13 +54,13 @@ def encode_rows(x: DeviceArray, rows: CodedRows, clip: float) -> bool:
         kept = [part.reshape((-1, 1)) for part in (scale, offset) if part is not None]
         run(recipe, [x.reshape(groups), np.array(clip, float32)], (1,), codes.reshape(groups), kept=kept)
         return True
-    bits = tuning.bits_for(block // RUN)
+    bits = tuning.ceil_log2(block // RUN)
     if block != RUN << bits or block > RUN * THREADS or x.address % VECTOR_BYTES:
         return False
     kernel, threads = _encode_packed(scheme, x.dtype, offset is not None), x.size // RUN
     kernel.run(
         x.gpu,
-        tuning.parts(threads, THREADS),
+        tuning.ceil_div(threads, THREADS),
         threads,
         bits,
         bits_of(clip),
@@ -78,7 +78,7 @@ def decode_rows(rows: CodedRows, out: DeviceArray) -> bool:
         return False
     quads, kernel = out.size // 4, _decode(rows.scheme, rows.offset is not None)
     sizes = quads, rows.length // 4, *divisor(rows.length // 4)
-    kernel.run(out.gpu, tuning.parts(quads, THREADS * QUADS), *sizes, out, *words_of(rows))
+    kernel.run(out.gpu, tuning.ceil_div(quads, THREADS * QUADS), *sizes, out, *words_of(rows))
     return True
 
 
@@ -109,7 +109,7 @@ def _recipe(scheme: Scheme, source: DType, shifted: bool) -> Recipe:
 @kernel_family
 def _encode_packed(scheme: Scheme, source: DType, shifted: bool) -> Function:
     """`2**bits` threads share a group. If the scale takes the sign of the largest value, that must be one."""
-    number, join = scalar_function(formula("x", (source,), float32, float32)), totals_for("max", int32).join
+    number, join = scalar_function(formula("x", (source,), float32, float32)), combiner_for("max", int32).join
     step_of, offset_of = scalar_function(scheme.step_program(shifted)), scalar_function(scheme.offset_program)
     code_of = scalar_function(formula(scheme.encoded(shifted), (source, float32, float32), uint8, float32))
     element, width, size = in_memory(source).type, VECTOR_BYTES // source.itemsize, source.itemsize

@@ -15,9 +15,9 @@ from nbtensor._runtime.cuda.intrinsics import (
     WARP,
     barrier,
     byte_of,
-    count_bits,
-    increase,
-    peers_of,
+    fetch_add,
+    match_any,
+    popcount,
     shuffle,
     thread_index,
 )
@@ -75,11 +75,11 @@ def ranker(items: int) -> Function:
             counts[warp * DIGITS + thread] = 0
         barrier()
         for u in range(items):
-            digit, peers, earlier = digits[u], peers_of(digits[u]), np.int32(0)
-            ahead = count_bits(peers & lower)
+            digit, peers, earlier = digits[u], match_any(digits[u]), np.int32(0)
+            ahead = popcount(peers & lower)
             if ahead == 0:
-                earlier = increase(own, digit, count_bits(peers))
-            digits[u] = shuffle(earlier, count_bits(~peers & peers - 1)) + ahead << 8 | digit
+                earlier = fetch_add(own, digit, popcount(peers))
+            digits[u] = shuffle(earlier, popcount(~peers & peers - 1)) + ahead << 8 | digit
         barrier()
         count = np.int32(0)
         for warp in range(WARPS):

@@ -18,11 +18,12 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import float64, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import team, tuning
+from nbtensor._kernels.cuda.offsets import locator, table_for
 from nbtensor._kernels.cuda.operands import (
     Form,
     Reader,
     bits_of,
-    block,
+    compound,
     gathered,
     generated,
     in_vectors,
@@ -31,18 +32,17 @@ from nbtensor._kernels.cuda.operands import (
     vectors_for,
     widest,
 )
-from nbtensor._kernels.cuda.walk import locator, table_for
 from nbtensor._kernels.layout import Axis, axes_of, coalesce
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel, kernel_family
 from nbtensor._runtime.jit import Function
 
 
 def reduce(fold: Fold, arrays: Sequence[Any], axes: Shape, parameter: float = 0.0) -> DeviceArray:
     """Fold `arrays`, which broadcast to the first, over `axes`. The reduced axes stay, with size 1."""
-    gpu, shape = arrays[0].gpu, shapes.collapsed(arrays[0].shape, axes)
+    gpu, shape = arrays[0].gpu, shapes.after_reduction(arrays[0].shape, axes)
     out = gpu.empty(shape, int64 if fold.finish is None else fold.finish.dtype)
     if not out.size:
         return out
@@ -53,7 +53,7 @@ def reduce(fold: Fold, arrays: Sequence[Any], axes: Shape, parameter: float = 0.
         if segments == 1:
             kernel.run(gpu, blocks, *arguments, bits_of(parameter), *words, out, 0)
             return out
-        totals = team.totals_for(fold.combine, fold.terms.dtype)
+        totals = team.combiner_for(fold.combine, fold.terms.dtype)
         parts = gpu.empty((segments, out.size), totals.dtype)
         tags = gpu.empty(parts.shape, int64) if totals.tagged else parts
         kernel.run(gpu, blocks, *arguments, 0, *words, parts, tags)
@@ -66,7 +66,7 @@ def greatest(terms: Program, x: DeviceArray) -> int:
 
     This synchronizes with the GPU anyway, so the host merges the segments, which saves the second launch.
     """
-    gpu, dtype = x.gpu, team.totals_for("max", terms.dtype).dtype
+    gpu, dtype = x.gpu, team.combiner_for("max", terms.dtype).dtype
     fold = Fold(terms, "max", formula("x", (dtype, float64), dtype))
     forms, words = gathered([x.view()], gpu)
     kernel, blocks, segments, arguments = _plan(gpu, fold, forms, tuple(range(x.ndim)), False)
@@ -79,13 +79,13 @@ def greatest(terms: Program, x: DeviceArray) -> int:
 @tuning.planner
 def _plan(
     gpu: Gpu, fold: Fold, forms: tuple[Form, ...], reduced: Shape, merging: bool
-) -> tuple[Kernel, int, int, tuple[Any, ...]]:
+) -> tuple[CudaKernel, int, int, tuple[Any, ...]]:
     """Return the kernel, its numbers of thread blocks and of segments, and its leading arguments.
 
     One more operand follows the inputs: the flat index of the result.
     """
     shape, kinds = forms[0][0], fold.terms.inputs
-    kept_shape, unit = shapes.collapsed(shape, reduced), Axis(1, (0,) * (len(forms) + 1))
+    kept_shape, unit = shapes.after_reduction(shape, reduced), Axis(1, (0,) * (len(forms) + 1))
     axes = axes_of(shape, (*layouts_of(forms), (kept_shape, shapes.dense_strides(kept_shape))), reduced)
     by_stride = sorted(axes, key=lambda axis: -abs(axis.strides[0]))
     kept = coalesce([axis for axis in by_stride if not axis.reduced]) or [unit]
@@ -117,7 +117,7 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
     `even`, the reduced axes are one axis with a constant stride. With `merging`, the inputs are the partial
     results of an earlier launch.
     """
-    totals, operands = team.totals_for(fold.combine, fold.terms.dtype), len(reader.kinds) + 1
+    totals, operands = team.combiner_for(fold.combine, fold.terms.dtype), len(reader.kinds) + 1
     own, slot = (reader.width, "e") if across else (1, "0")
     if merging and totals.tagged:
         tag = "v0"
@@ -150,12 +150,12 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         f"team_values, team_tags = shared(np.{totals.dtype}, {THREADS}), shared(np.int64, {THREADS})",
         f"base, at = registers(np.int64, {operands}), registers(np.int64, {reader.vectors * operands})",
         *reader.declarations(),
-        "result, segment, rank = seat(low, high, groups)",
+        "result, segment, rank = team_position(low, high, groups)",
         "locate_result(kept, result, 0, results - 1, base)",
         *(f"step{k} = pointer(folded, np.int64)[{1 + k}]" for k in range(operands - 1) if even),
         *loop("e", own, f"values[e], tags[e] = START, {totals.first_tag}"),
         "lanes, first, stop = 1 << high - low, segment * span + rank, min(length, segment * span + span)",
-        *block(
+        *compound(
             "while first < stop",
             *([] if even else ["locate(folded, first, lanes, stop - 1, at)"]),
             *over_vectors(*reader.loads(offset)),
@@ -177,10 +177,10 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
             "total, tag, _, _ = join(values[0], tags[0], low, high, team_values, team_tags)",
             *loop("e", own - 1, "values[e], tags[e] = values[e + 1], tags[e + 1]"),
             f"place = segment * size + base[{operands - 1}] + index * spacing",
-            *block(
+            *compound(
                 "if (rank == 0) & (result < results)",
-                *block("if segments > 1", *part),
-                *block("else", *finish),
+                *compound("if segments > 1", *part),
+                *compound("else", *finish),
             ),
         ),
     ]
@@ -192,7 +192,7 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         merge=totals.merge,
         join=totals.join,
         value_of=totals.value,
-        seat=team.seat,
+        team_position=team.team_position,
         locate=locator(operands, reader.vectors),
         locate_result=locator(operands, 1),
     )

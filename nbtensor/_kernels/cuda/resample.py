@@ -21,7 +21,7 @@ def resample(x: DeviceArray, spans: Array, weights: Array) -> DeviceArray:
     out = x.gpu.empty((len(x), weights.shape[1], x.shape[2]), x.dtype)
     arrays = x, out, x.gpu.upload(spans), x.gpu.upload(weights)
     _resample(x.dtype).run(
-        x.gpu, tuning.parts(out.size, THREADS), *arrays, out.size, *x.shape[1:], out.shape[1]
+        x.gpu, tuning.ceil_div(out.size, THREADS), *arrays, out.size, *x.shape[1:], out.shape[1]
     )
     return out
 

@@ -16,7 +16,7 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType, float64
 from nbtensor._kernels.cuda import team, tuning
-from nbtensor._kernels.cuda.operands import CONSTANT, Reader, block, generated, loop
+from nbtensor._kernels.cuda.operands import CONSTANT, Reader, compound, generated, loop
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, stored
 from nbtensor._kernels.scalar.recipe import Recipe
@@ -89,18 +89,18 @@ class _RowSource:
             if k in self.recipe.kept:
                 kind = self.stages[k].dtype
                 place = f"pointer(kept{k}, np.{in_memory(kind)})[row]"
-                lines += block("if (rank == 0) & (row < rows)", f"{place} = {stored(kind, f's{k}')}")
+                lines += compound("if (rank == 0) & (row < rows)", f"{place} = {stored(kind, f's{k}')}")
         return lines if self.recipe.last is None else lines + self._pass(self._results)
 
     def _start(self) -> list[str]:
         (threads, held, peeled, repeated, _), reader, width = self.layout, self.reader, self.reader.width
         lines = [
-            *[f"bits = {tuning.bits_for(threads)}"] * (threads > THREADS),
+            *[f"bits = {tuning.ceil_log2(threads)}"] * (threads > THREADS),
             "rank = first = np.int32(thread_index() & (1 << bits) - 1)",
             f"row = block_index() * ({threads} >> bits) + (thread_index() >> bits)",
             "start, tag = min(row, rows - 1) * length, np.int64(0)",
             f"head = -start & {width - 1 if peeled else 0}",
-            f"count = np.int32(length - head >> {tuning.bits_for(width)})",
+            f"count = np.int32(length - head >> {tuning.ceil_log2(width)})",
             "last = np.int32(count - 1)",
             *reader._replace(vectors=reader.vectors + peeled).declarations(),
         ]
@@ -133,7 +133,7 @@ class _RowSource:
         width, vectors, lines = self.reader.width, self.reader.vectors, []
         if self.layout.peeled:
             edge = _Elements(lambda *lines: [f"u = {vectors}", *lines], 1, "True", "edge")
-            lines += block("if edge < length - head", *work(edge))
+            lines += compound("if edge < length - head", *work(edge))
         on_vectors = work(_Elements(self._over_vectors, width, "j < count", f"j * {width}"))
         if self.layout.held:
             return lines + on_vectors
@@ -143,7 +143,7 @@ class _RowSource:
         return [
             *lines,
             f"first = np.int32(rank + ({start}))",
-            *block(
+            *compound(
                 f"while {'first >= 0' if is_backward else 'first < count'}",
                 *self._loads(),
                 *on_vectors,
@@ -163,10 +163,10 @@ class _RowSource:
             program, *(self.reader.value(k) if k < self.inputs else f"s{k}" for k in operands)
         )
 
-    def _fold_at(self, k: int) -> tuple[Fold, team.Totals]:
+    def _fold_at(self, k: int) -> tuple[Fold, team.Combiner]:
         work = self.stages[k].work
         assert isinstance(work, Fold)
-        return work, team.totals_for(work.combine, work.terms.dtype)
+        return work, team.combiner_for(work.combine, work.terms.dtype)
 
     def _cleared(self, k: int) -> str:
         totals = self._fold_at(k)[1]
@@ -238,7 +238,7 @@ class _RowSource:
         else:
             stores = [f"store({address}, results, 0, {each.width})"]
         return each.vector(
-            *block(
+            *compound(
                 f"if ({each.is_within}) & (row < rows)",
                 f"results = registers(np.{in_memory(last.dtype)}, {each.width})",
                 *loop("e", each.width, f"results[e] = {element}"),

@@ -22,7 +22,7 @@ from nbtensor._kernels.layout import axes_of, coalesce
 from nbtensor._kernels.scalar.recipe import Recipe, in_passes
 from nbtensor._runtime.cuda.gpu import MAX_THREADS
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel
+from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel
 
 HELD_BYTES = 128  # the most bytes of input that a thread keeps in registers
 HELD = (8, 32)  # the fewest and most elements for each thread; more amortize the team's reduction
@@ -51,7 +51,7 @@ def run(
     kinds = (*(x.dtype for x in arrays), arrays[0].dtype if out is None else out.dtype)
     if plan := _plan(recipe, kinds, forms, axes):
         kernel, blocks, threads, sizes = plan
-        shape = shapes.collapsed(arrays[0].shape, axes)
+        shape = shapes.after_reduction(arrays[0].shape, axes)
         kept = list(kept) or [gpu.empty(shape, recipe.stages[k - len(arrays)].dtype) for k in recipe.kept]
         kernel.run(gpu, blocks, *sizes, *map(bits_of, given), *words, *kept, threads=threads)
         return kept
@@ -62,7 +62,7 @@ def run(
 @tuning.planner
 def _plan(
     recipe: Recipe, kinds: tuple[DType, ...], forms: tuple[Form, ...], reduced: Shape
-) -> tuple[Kernel, int, int, tuple[int, ...]] | None:
+) -> tuple[CudaKernel, int, int, tuple[int, ...]] | None:
     """Plan the single kernel, or return None unless each operand's rows are contiguous or broadcast.
 
     Which thread takes which element depends on sizes alone. Addresses decide only how it is loaded.
@@ -83,8 +83,8 @@ def _plan(
         HELD[1], 1 << (HELD_BYTES // sum(size and max(4, size) for size in dense[:-1])).bit_length() - 1
     )
     held = length <= room * MAX_THREADS
-    share = max(HELD[0], min(room, 1 << tuning.bits_for(length // 16)) if held else room // 2)
-    bits = tuning.bits_for(min(tuning.parts(length, share), MAX_THREADS))
+    share = max(HELD[0], min(room, 1 << tuning.ceil_log2(length // 16)) if held else room // 2)
+    bits = tuning.ceil_log2(min(tuning.ceil_div(length, share), MAX_THREADS))
     width = min(MOST_LANES, VECTOR_BYTES // max(dense)) if rows * length >= tuning.small_size else 1
     # Peeling needs a thread for each element at the ends of a row. It also makes the order of a sum depend on
     # the row's number, which would show in float64, and 8-byte elements gain too little to justify that.
@@ -99,4 +99,4 @@ def _plan(
         tuple(k for k in arrays if (forms[k][2] or 0) % (width * dense[k]) or (peeled and repeated[k])),
     )
     kernel = kernel_for(recipe, Reader.of(kinds[:-1], forms, None, width, share // width), layout)
-    return kernel, tuning.parts(rows, layout.threads >> bits), layout.threads, (rows, length, bits)
+    return kernel, tuning.ceil_div(rows, layout.threads >> bits), layout.threads, (rows, length, bits)

@@ -14,11 +14,11 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType, int64
 from nbtensor._kernels.cuda import elementwise, team, tuning
 from nbtensor._kernels.cuda.operands import unsupported
-from nbtensor._kernels.cuda.team import seat
+from nbtensor._kernels.cuda.team import team_position
 from nbtensor._kernels.scalar.fold import accumulator
 from nbtensor._kernels.scalar.program import cast, formula, in_memory, scalar_function
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES, load, registers, shared, store
-from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, min_blocks
 from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function
 
@@ -39,7 +39,7 @@ def scan(x: DeviceArray, axis: int, dtype: DType, multiply: bool) -> DeviceArray
     lines, width = x.size // length, min(RUN, VECTOR_BYTES // max(x.itemsize, dtype.itemsize))
     if inner > 1 or x.size < tuning.small_size or x.address % VECTOR_BYTES or length % width:
         width = 1
-    team_size = THREADS >> min(team.WARP_BITS, tuning.bits_for(lines)) if inner > 1 else THREADS
+    team_size = THREADS >> min(team.WARP_BITS, tuning.ceil_log2(lines)) if inner > 1 else THREADS
     partition = team.split(lines, length, inner > 1, RUN, MOST_SEGMENTS * team_size)
     kernel, blocks = _scan(x.dtype, dtype, multiply, width), partition.groups * partition.segments
     parts = gpu.empty((2, lines, partition.segments if partition.segments > 1 else 0), int64)
@@ -53,7 +53,7 @@ def scan(x: DeviceArray, axis: int, dtype: DType, multiply: bool) -> DeviceArray
 def _scan(source: DType, dtype: DType, multiply: bool, width: int) -> Function:
     """If `out` is null, the kernel only writes each segment's total to `parts`, followed by their tags."""
     wide = accumulator(dtype)
-    _, start, _, _, merge, value_of, join = team.totals_for("multiply" if multiply else "add", wide)
+    _, start, _, _, merge, value_of, join = team.combiner_for("multiply" if multiply else "add", wide)
     widen, narrow = scalar_function(formula("x", (source,), wide, dtype)), scalar_function(cast(wide, dtype))
     element, result, number = in_memory(source).type, in_memory(dtype).type, wide.type
     source_size, result_size = source.itemsize, dtype.itemsize
@@ -65,7 +65,7 @@ def _scan(source: DType, dtype: DType, multiply: bool, width: int) -> Function:
         elements, results = registers(element, RUN), registers(result, RUN)
         values, tags = registers(number, RUN), registers(np.int64, RUN)
         team_values, team_tags = shared(number, THREADS), shared(np.int64, THREADS)
-        wanted, segment, rank = seat(low, high, groups)
+        wanted, segment, rank = team_position(low, high, groups)
         line, lanes, zero = min(wanted, lines - 1), 1 << high - low, np.int64(0)
         origin = line + line // inner * inner * (length - 1)
         totals = advance(pointer(parts, number), line * segments)
@@ -105,4 +105,4 @@ def _scan(source: DType, dtype: DType, multiply: bool, width: int) -> Function:
         if not out and rank == 0 and wanted < lines:
             totals[segment], total_tags[segment] = carry, carry_tag
 
-    return resident(3, run)
+    return min_blocks(3, run)

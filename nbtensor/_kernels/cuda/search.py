@@ -20,7 +20,7 @@ def searchsorted(ordered: DeviceArray, values: DeviceArray, right: bool) -> Devi
     if out.size:
         arrays = elementwise.contiguous(ordered), elementwise.contiguous(values), out
         _search(values.dtype).run(
-            gpu, tuning.parts(out.size, THREADS), *arrays, ordered.size, out.size, int(right)
+            gpu, tuning.ceil_div(out.size, THREADS), *arrays, ordered.size, out.size, int(right)
         )
     return out
 

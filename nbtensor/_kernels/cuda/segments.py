@@ -27,14 +27,14 @@ def fold_runs(fold: Fold, x: DeviceArray, bounds: Array) -> DeviceArray:
     assert fold.finish is not None
     out = x.gpu.empty((len(bounds) - 1, x.shape[1]), fold.finish.dtype)
     _runs(fold).run(
-        x.gpu, tuning.parts(out.size, THREADS), x, out, x.gpu.upload(bounds), out.size, x.shape[1]
+        x.gpu, tuning.ceil_div(out.size, THREADS), x, out, x.gpu.upload(bounds), out.size, x.shape[1]
     )
     return out
 
 
 def merging(fold: Fold) -> tuple[Function, Scalar]:
     """The function that combines two partial results, and the identity in the range of the terms' type."""
-    totals = team.totals_for(fold.combine, fold.terms.dtype)
+    totals = team.combiner_for(fold.combine, fold.terms.dtype)
     return totals.merge, totals.dtype.type(0 if fold.combine == "add" else limits(fold.terms.dtype)[0])
 
 

@@ -61,7 +61,7 @@ def permutation(pivots: DeviceArray, inverse: bool) -> DeviceArray:
     out, size = pivots.gpu.empty(pivots.shape, int64), pivots.shape[-1]
     if out.size:
         count, pivots = out.size // size, elementwise.contiguous(pivots, PIVOT)
-        _permutation().run(out.gpu, tuning.parts(count, THREADS), out, pivots, count, size, int(inverse))
+        _permutation().run(out.gpu, tuning.ceil_div(count, THREADS), out, pivots, count, size, int(inverse))
     return out
 
 
@@ -88,7 +88,7 @@ def factor_banded(bands: DeviceArray, below: int, above: int) -> tuple[DeviceArr
     elementwise.assign(out[..., below:, :], bands)
     if count := failures.size:
         _eliminate(out.dtype).run(
-            gpu, tuning.parts(count, THREADS), out, pivots, failures, count, size, below, above
+            gpu, tuning.ceil_div(count, THREADS), out, pivots, failures, count, size, below, above
         )
     return out, pivots, failures
 
@@ -106,7 +106,7 @@ def solve_banded(
             for x in (factors, pivots)
         ]
         sizes = count, count if is_shared else rows, size, below, above
-        _substitute(out.dtype, transposed).run(out.gpu, tuning.parts(count, THREADS), out, *given, *sizes)
+        _substitute(out.dtype, transposed).run(out.gpu, tuning.ceil_div(count, THREADS), out, *given, *sizes)
     return out
 
 

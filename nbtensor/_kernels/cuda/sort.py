@@ -15,19 +15,19 @@ import numpy as np
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int32, int64
 from nbtensor._kernels.cuda import elementwise, scan, tuning
+from nbtensor._kernels.cuda.offsets import divisor, quotient
 from nbtensor._kernels.cuda.radix import COUNTERS, DIGITS, WARPS, digit_of, first_item, key_function, ranker
-from nbtensor._kernels.cuda.team import BLOCK_BITS, WARP_BITS, totals_for
-from nbtensor._kernels.cuda.walk import divisor, quotient
+from nbtensor._kernels.cuda.team import BLOCK_BITS, WARP_BITS, combiner_for
 from nbtensor._runtime.cuda.intrinsics import (
     WARP,
     barrier,
     block_index,
-    increase,
+    fetch_add,
     registers,
     shared,
     thread_index,
 )
-from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, resident
+from nbtensor._runtime.cuda.kernel import THREADS, kernel_family, min_blocks
 from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
@@ -49,7 +49,7 @@ def argsort(x: DeviceArray, descending: bool) -> DeviceArray:
 def with_order(keys: DeviceArray, bits: int) -> tuple[DeviceArray, DeviceArray]:
     """The sorted keys and their argsort, for integers from 0 up to `2**bits`."""
     values, order = keys.gpu.empty(keys.shape, keys.dtype), keys.gpu.empty(keys.shape, int64)
-    _sort(keys, False, values, order, max(1, tuning.parts(bits, 8)))
+    _sort(keys, False, values, order, max(1, tuning.ceil_div(bits, 8)))
     return values, order
 
 
@@ -67,12 +67,12 @@ def _sort(
     rows, outputs = x.size // length, [0 if out is None else out for out in (values, order)]
     if rows_per_block := min(THREADS * _items(x.dtype) // length, DIGITS, rows):
         sizes = x.size, rows_per_block * length, length, *divisor(length), passes, flip
-        _sort_tiles(x.dtype).run(gpu, tuning.parts(rows, rows_per_block), *sizes, x, *outputs)
+        _sort_tiles(x.dtype).run(gpu, tuning.ceil_div(rows, rows_per_block), *sizes, x, *outputs)
         return
     position = int32 if length <= tuning.narrow_positions or order is None else int64
     tile = THREADS * _items(x.dtype, position)
-    span = tuning.parts(length, tile * tuning.parts(tuning.enough_blocks, 2 * rows)) * tile
-    spans, positions = tuning.parts(length, span), 0
+    span = tuning.ceil_div(length, tile * tuning.ceil_div(tuning.enough_blocks, 2 * rows)) * tile
+    spans, positions = tuning.ceil_div(length, span), 0
     is_summed = spans > FEW_SPANS
     counts = gpu.empty((rows, DIGITS, spans) if is_summed else (rows, spans, DIGITS), int64)
     for digit_pass in range(passes):
@@ -124,7 +124,7 @@ def _sort_tiles(dtype: DType) -> Function:
             if order and i < count:
                 pointer(order, np.int64)[start + i] = origins[u] - quotient(i, reciprocal, exponent) * length
 
-    return resident(3, run)
+    return min_blocks(3, run)
 
 
 @jitable
@@ -142,7 +142,7 @@ def _slot(row: int, part: int, spans: int, is_summed: int) -> int:
     return row * spans * DIGITS + select(is_summed != 0, digit * spans + part, part * DIGITS + digit)
 
 
-_join = totals_for("add", int64).join
+_join = combiner_for("add", int64).join
 
 
 @jitable
@@ -178,7 +178,7 @@ def _count_digits(dtype: DType) -> Function:
                 own[u] = source[min(np.int32(thread + u * THREADS), np.int32(count - 1))]
             for u in range(items):
                 if thread + u * THREADS < count:
-                    increase(counts, (thread >> WARP_BITS) * DIGITS + digit_of(key(own[u], flip), shift), 1)
+                    fetch_add(counts, (thread >> WARP_BITS) * DIGITS + digit_of(key(own[u], flip), shift), 1)
             start += THREADS * items
         barrier()
         total = 0
@@ -247,4 +247,4 @@ def _scatter(dtype: DType, position: DType, ordering: bool) -> Function:
                         pointer(out_positions, index)[to] = tile_positions[i]
             start += tile
 
-    return resident(3, run)
+    return min_blocks(3, run)

@@ -12,7 +12,7 @@ from nbtensor._base.dtypes import DType, int64, uint8
 from nbtensor._kernels.cuda import elementwise, sort, tuning
 from nbtensor._kernels.recording import is_clear
 from nbtensor._runtime.cuda.intrinsics import block_index, thread_index
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family
+from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel, kernel_family
 from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
@@ -33,7 +33,7 @@ def multiply_transposed(
     """`A.T @ x`. A stable sort brings the entries of each column together, so there are no atomics."""
     if not _is_valid(indices, indptr, columns):
         return None
-    keys, order = sort.with_order(elementwise.contiguous(indices, int64), tuning.bits_for(columns))
+    keys, order = sort.with_order(elementwise.contiguous(indices, int64), tuning.ceil_log2(columns))
     out, rows = x.gpu.empty((columns, x.shape[1]), x.dtype), _rows_of(indptr, len(indices))
     return _filled(out, _by_columns(x.dtype), data, keys, order, rows, x, len(indices), x.shape[1])
 
@@ -46,16 +46,16 @@ def sample(indices: DeviceArray, indptr: DeviceArray, x: DeviceArray, y: DeviceA
     return _filled(out, _dots(x.dtype, indices.dtype), indices, rows, x, y, x.shape[1])
 
 
-def _filled(out: DeviceArray, kernel: Kernel, *arguments: DeviceArray | int) -> DeviceArray:
+def _filled(out: DeviceArray, kernel: CudaKernel, *arguments: DeviceArray | int) -> DeviceArray:
     if out.size:
-        kernel.run(out.gpu, tuning.parts(out.size, THREADS), out, out.size, *arguments)
+        kernel.run(out.gpu, tuning.ceil_div(out.size, THREADS), out, out.size, *arguments)
     return out
 
 
 def _is_valid(indices: DeviceArray, indptr: DeviceArray, columns: int) -> bool:
     flag, rows, count = elementwise.filled(indptr.gpu, (), 0, uint8), len(indptr) - 1, len(indices)
     _validate(indices.dtype, indptr.dtype).run(
-        flag.gpu, tuning.parts(max(rows, count, 1), THREADS), flag, indices, indptr, rows, columns, count
+        flag.gpu, tuning.ceil_div(max(rows, count, 1), THREADS), flag, indices, indptr, rows, columns, count
     )
     return is_clear(flag)
 

@@ -17,18 +17,18 @@ from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType, int32
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.scalar.floats import SMALLEST_NORMAL, power_of_two
-from nbtensor._runtime.cuda.intrinsics import WARP, barrier, block_index, shuffle, swap, thread_index
+from nbtensor._runtime.cuda.intrinsics import WARP, barrier, block_index, shuffle, shuffle_xor, thread_index
 from nbtensor._runtime.cuda.kernel import THREADS
 from nbtensor._runtime.intrinsics import from_bits, like, select, to_bits
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
-WARP_BITS, BLOCK_BITS = tuning.bits_for(WARP), tuning.bits_for(THREADS)
+WARP_BITS, BLOCK_BITS = tuning.ceil_log2(WARP), tuning.ceil_log2(THREADS)
 NO_POSITION = 2**63 - 1
 SUBNORMAL_SHIFT = 54  # a shift of the exponent that makes any subnormal float64 normal
 SHARE = 16  # the vectors that each thread should get, to amortize the team's reduction
 
 
-class Split(NamedTuple):
+class Partition(NamedTuple):
     """How reductions are assigned to blocks.
 
     Each is split into `segments` of `span` terms, one for each team.
@@ -41,27 +41,27 @@ class Split(NamedTuple):
     span: int
 
 
-def split(totals: int, length: int, across: bool, step: int, most_segments: int) -> Split:
+def split(totals: int, length: int, across: bool, step: int, most_segments: int) -> Partition:
     """Assign `totals` reductions of `length` terms, of which a thread takes `step` at a time.
 
     With `across`, adjacent threads take adjacent results. Only sizes matter, so the order of a sum never
     depends on the GPU.
     """
-    bits = min(BLOCK_BITS, tuning.bits_for(tuning.parts(length, SHARE)))
+    bits = min(BLOCK_BITS, tuning.ceil_log2(tuning.ceil_div(length, SHARE)))
     if across:
-        bits = min(bits, BLOCK_BITS - min(WARP_BITS, tuning.bits_for(totals)))
+        bits = min(bits, BLOCK_BITS - min(WARP_BITS, tuning.ceil_log2(totals)))
     else:  # at least a few adjacent threads, so that their loads coalesce
-        bits = max(bits, min(3, tuning.bits_for(length)))
-    groups = tuning.parts(totals, THREADS >> bits)
+        bits = max(bits, min(3, tuning.ceil_log2(length)))
+    groups = tuning.ceil_div(totals, THREADS >> bits)
     wanted = tuning.enough_blocks // groups if 4 * groups < tuning.enough_blocks else 1
     segments = max(1, min(wanted, most_segments, length // (SHARE << bits)))
-    span = max(1, tuning.parts(length, segments * step << bits)) * step << bits
+    span = max(1, tuning.ceil_div(length, segments * step << bits)) * step << bits
     low = BLOCK_BITS - bits if across else 0
-    return Split(low, low + bits, groups, max(1, tuning.parts(length, span)), span)
+    return Partition(low, low + bits, groups, max(1, tuning.ceil_div(length, span)), span)
 
 
 @jitable
-def seat(low: int, high: int, groups: int) -> tuple[int, int, int]:
+def team_position(low: int, high: int, groups: int) -> tuple[int, int, int]:
     """The index of this thread's result, its segment of that reduction, and its rank in the team."""
     thread, segment = thread_index(), block_index() // groups
     slot = thread & (1 << low) - 1 | thread >> high << low
@@ -69,7 +69,7 @@ def seat(low: int, high: int, groups: int) -> tuple[int, int, int]:
     return first + slot, segment, thread >> low & (1 << high - low) - 1
 
 
-class Totals(NamedTuple):
+class Combiner(NamedTuple):
     """The functions of a reduction.
 
     A partial result is a value and an int64 tag, which only some reductions use.
@@ -88,7 +88,7 @@ class Totals(NamedTuple):
 
 
 @functools.cache
-def totals_for(combine: str, terms: DType) -> Totals:
+def combiner_for(combine: str, terms: DType) -> Combiner:
     dtype = terms if terms.itemsize >= 4 else int32
     scaled = combine == "multiply" and dtype.kind == "f"
     tag = NO_POSITION if combine == "argmax" else 0
@@ -96,7 +96,7 @@ def totals_for(combine: str, terms: DType) -> Totals:
     merges = {"add": _sum, "multiply": _product, "max": _greater, "argmax": _first}
     merge = _scaled_product if scaled else merges[combine]
     tagged = scaled or combine == "argmax"
-    return Totals(
+    return Combiner(
         dtype, start, tag, tagged, merge, _unscaled if scaled else _plain, _joiner(merge, start, tag, tagged)
     )
 
@@ -107,7 +107,7 @@ def joiner(combine: str, terms: DType) -> Function:
 
     `values` and `tags` are scratch arrays in shared memory.
     """
-    join, value_of = (totals := totals_for(combine, terms)).join, totals.value
+    join, value_of = (totals := combiner_for(combine, terms)).join, totals.value
 
     @jitable
     def joined(value: Scalar, low: int, high: int, values: Pointer, tags: Pointer) -> Scalar:
@@ -123,7 +123,7 @@ def _joiner(merge: Function, start: Any, first_tag: int, tagged: bool) -> Functi
         before, before_tag, wanted = start, np.int64(first_tag), np.int32((1 << high) - (1 << low))
         for bit in range(WARP_BITS):
             if wanted & 1 << bit:
-                other, other_tag = swap(value, 1 << bit), swap(tag, 1 << bit) if tagged else tag
+                other, other_tag = shuffle_xor(value, 1 << bit), shuffle_xor(tag, 1 << bit) if tagged else tag
                 if thread_index() & 1 << bit:
                     before, before_tag = merge(other, other_tag, before, before_tag)
                 value, tag = merge(value, tag, other, other_tag)
@@ -216,7 +216,7 @@ def _plain(x: Scalar, _: int) -> Scalar:
     return x
 
 
-_join_counts = totals_for("add", int32).join
+_join_counts = combiner_for("add", int32).join
 
 
 @jitable

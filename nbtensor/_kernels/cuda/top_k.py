@@ -22,8 +22,8 @@ from nbtensor._runtime.cuda.intrinsics import (
     ballot,
     barrier,
     block_index,
-    count_bits,
-    increase,
+    fetch_add,
+    popcount,
     registers,
     shared,
     shuffle,
@@ -48,7 +48,7 @@ def top_k(x: DeviceArray, k: int, largest: bool) -> DeviceArray:
     values, rows = elementwise.contiguous(x), x.size // length
     positions: Any = 0
     while length > k:
-        segments = tuning.parts(length, max(TILE, SEGMENT_RATIO * k))
+        segments = tuning.ceil_div(length, max(TILE, SEGMENT_RATIO * k))
         kept = gpu.empty((rows, segments * k), x.dtype), gpu.empty((rows, segments * k), int64)
         _select(x.dtype).run(
             gpu, rows * segments, length, segments, k, -int(largest), values, positions, *kept
@@ -96,7 +96,7 @@ def _select(dtype: DType) -> Function:
                 left = np.int32(size - tile * TILE - first)
                 for u in range(ITEMS):
                     if (low <= keys[u]) & (keys[u] <= high) & (u * WARP < left):
-                        increase(counts, digit_of(keys[u], shift), 1)
+                        fetch_add(counts, digit_of(keys[u], shift), 1)
             barrier()
             count = counts[thread]
             before = counted(count, BLOCK_BITS, scratch)[1]
@@ -127,13 +127,13 @@ def _select(dtype: DType) -> Function:
                 if not ballot(good):
                     continue
                 clear, close = ballot(good & (keys[u] < low)), ballot(good & (keys[u] >= low))
-                earlier_ties, i = ties + count_bits(close & lower), tile * TILE + first + u * WARP
+                earlier_ties, i = ties + popcount(close & lower), tile * TILE + first + u * WARP
                 if good and (keys[u] < low or earlier_ties < needed):
-                    to = block_index() * k + wins + count_bits(clear & lower) + min(earlier_ties, needed)
+                    to = block_index() * k + wins + popcount(clear & lower) + min(earlier_ties, needed)
                     pointer(out, item)[to] = source[i]
                     pointer(out_positions, np.int64)[to] = (
                         pointer(positions, np.int64)[origin + i] if positions else start + i
                     )
-                wins, ties = wins + count_bits(clear), ties + count_bits(close)
+                wins, ties = wins + popcount(clear), ties + popcount(close)
 
     return run

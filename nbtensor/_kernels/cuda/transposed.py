@@ -10,12 +10,12 @@ import math
 from typing import Any
 
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.operands import Form, Reader, block, generated, loop
-from nbtensor._kernels.cuda.walk import locator, table_for
+from nbtensor._kernels.cuda.offsets import locator, table_for
+from nbtensor._kernels.cuda.operands import Form, Reader, compound, generated, loop
 from nbtensor._kernels.layout import Axis
 from nbtensor._kernels.scalar.program import Program, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
-from nbtensor._runtime.cuda.kernel import THREADS, Kernel, kernel_family, resident
+from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel, kernel_family, min_blocks
 from nbtensor._runtime.jit import Function
 
 SHORTEST = 16  # an axis shorter than this would leave most of a tile empty
@@ -23,7 +23,7 @@ SHORTEST = 16  # an axis shorter than this would leave most of a tile empty
 
 def plan(
     gpu: Gpu, program: Program, forms: tuple[Form, ...], axes: list[Axis]
-) -> tuple[Kernel, int, tuple[Any, ...]] | None:
+) -> tuple[CudaKernel, int, tuple[Any, ...]] | None:
     """The kernel, its blocks and its leading arguments, or None if tiles are of no use."""
     *outer, column = axes
     crossing = [
@@ -48,7 +48,7 @@ def plan(
     grid = [Axis(axis.size, (*axis.strides, 0, 0)) for axis in outer]
     for axis, counters in ((row, (1, 0)), (column, (0, 1))):
         grid.append(
-            Axis(tuning.parts(axis.size, side), tuple(side * step for step in axis.strides + counters))
+            Axis(tuning.ceil_div(axis.size, side), tuple(side * step for step in axis.strides + counters))
         )
     reader = Reader.of(program.inputs, forms, None, 1, side * side // THREADS)
     arguments = row.size, column.size, table_for(gpu, grid, len(forms) + 2), *row.strides, *column.strides
@@ -72,12 +72,12 @@ def _transposed(program: Program, reader: Reader, transposed: tuple[int, ...], s
         *reader.declarations(),
         "locate(table, block_index(), 0, block_index(), at)",
         f"height, width = min({side}, rows - at[{last + 1}]), min({side}, columns - at[{last + 2}])",
-        f"near, far, e = thread_index() & {side - 1}, thread_index() >> {tuning.bits_for(side)}, 0",
+        f"near, far, e = thread_index() & {side - 1}, thread_index() >> {tuning.ceil_log2(side)}, 0",
         *over_lines(*reader.loads(offset)),
         *over_lines(*(f"tile{k}[line * {side + 1} + near] = r{k}[u]" for k in transposed)),
         "barrier()",
         *over_lines(
-            *block(
+            *compound(
                 "if (line < height) & (near < width)",
                 *(f"r{k}[u] = tile{k}[near * {side + 1} + line]" for k in transposed),
                 *reader.values(),
@@ -89,4 +89,4 @@ def _transposed(program: Program, reader: Reader, transposed: tuple[int, ...], s
     ]
     strides = ", ".join(f"{name}{k}" for name in ("down", "across") for k in range(last + 1))
     signature = f"run(rows, columns, table, {strides}, {reader.parameters}, out)"
-    return resident(3, generated(signature, body, locate=locator(last + 3, 1)))
+    return min_blocks(3, generated(signature, body, locate=locator(last + 3, 1)))

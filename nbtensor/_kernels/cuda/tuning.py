@@ -48,11 +48,11 @@ def forget_plans() -> None:
         cached.cache_clear()
 
 
-def parts(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     """`count / size`, rounded up."""
     return -(-count // size)
 
 
-def bits_for(count: int) -> int:
+def ceil_log2(count: int) -> int:
     """The exponent of the smallest power of two that is at least `count`."""
     return max(0, count - 1).bit_length()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.operands import bits_of, block, generated
+from nbtensor._kernels.cuda.operands import bits_of, compound, generated
 from nbtensor._kernels.scalar.update import Update
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function
@@ -17,7 +17,7 @@ def run(update: Update, arrays: Sequence[DeviceArray], numbers: Sequence[float])
     """Apply `update` in place. `arrays` are the parameter, the gradient and the states, all contiguous."""
     first = arrays[0]
     if first.size:
-        blocks = tuning.parts(first.size, THREADS)
+        blocks = tuning.ceil_div(first.size, THREADS)
         _update(update, first.dtype).run(first.gpu, blocks, first.size, *arrays, *map(bits_of, numbers))
 
 
@@ -25,6 +25,6 @@ def run(update: Update, arrays: Sequence[DeviceArray], numbers: Sequence[float])
 def _update(update: Update, dtype: DType) -> Function:
     body = [
         f"i = block_index() * {THREADS} + thread_index()",
-        *block("if i < size", *update.preamble(dtype), *update.statements(dtype)),
+        *compound("if i < size", *update.preamble(dtype), *update.statements(dtype)),
     ]
     return generated(f"run(size, {update.arguments})", body)

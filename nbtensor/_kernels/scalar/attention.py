@@ -41,7 +41,7 @@ STORED |= {"float16": np.uint16, "bfloat16": np.uint16}
 BYTES = {kind: np.dtype(stored).itemsize for kind, stored in STORED.items()}
 
 
-class Settings(NamedTuple):
+class AttentionOptions(NamedTuple):
     """The options of one attention call.
 
     Dropout numbers the scores in C order over the shape `scores`, as `dropout` would. The result has its axis
@@ -60,7 +60,7 @@ class Settings(NamedTuple):
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     table: Array
     heads: int
     rows: int  # of each head
@@ -71,19 +71,21 @@ def stack_of(*arrays: Any) -> Shape:
     return tuple([min(sizes) and max(sizes) for sizes in zip(*[x.shape[:-2] for x in arrays], strict=True)])
 
 
-def result_types(q: Any, k: Any, v: Any, *_: Any, settings: Settings) -> list[tuple[Shape, DType]]:
+def result_types(q: Any, k: Any, v: Any, *_: Any, settings: AttentionOptions) -> list[tuple[Shape, DType]]:
     """Return shapes and dtypes: of the result, and of each query's maximum score and inverse softmax sum."""
     stack, queries, at = stack_of(q, k, v), q.shape[-2], q.ndim + settings.axis
     return [((*stack[:at], queries, *stack[at:], v.shape[-1]), q.dtype), ((*stack, queries, 2), q.dtype)]
 
 
-def gradient_types(q: Any, k: Any, v: Any, *_: Any, settings: Settings) -> list[tuple[Shape, DType]]:
+def gradient_types(q: Any, k: Any, v: Any, *_: Any, settings: AttentionOptions) -> list[tuple[Shape, DType]]:
     """Return the gradients' shapes and dtypes. Those of keys and values are summed over shared axes."""
     stacks = stack_of(q, k, v), *[stack_of(k, v)] * 2
     return [(stack + x.shape[-2:], q.dtype) for stack, x in zip(stacks, (q, k, v), strict=True)]
 
 
-def plan_for(q: Any, k: Any, v: Any, mask: Any, out: Any, grad: Any, settings: Settings) -> Plan:
+def plan_for(
+    q: Any, k: Any, v: Any, mask: Any, out: Any, grad: Any, settings: AttentionOptions
+) -> AttentionPlan:
     """Return the layout table. `mask` is None if there is none, and `grad` is None in the forward pass."""
     masking = UNMASKED
     if mask is not None:
@@ -93,7 +95,9 @@ def plan_for(q: Any, k: Any, v: Any, mask: Any, out: Any, grad: Any, settings: S
 
 
 @functools.lru_cache(maxsize=512)
-def _plan(given: Layouts, stack: Shape, keyed: Shape | None, masking: int, settings: Settings) -> Plan:
+def _plan(
+    given: Layouts, stack: Shape, keyed: Shape | None, masking: int, settings: AttentionOptions
+) -> AttentionPlan:
     (queries, width), (keys, value_width) = given[QUERY][0][-2:], given[VALUE][0][-2:]
     counted = settings.scores, (*stack, queries, 1), () if keyed is None else (*keyed, keys, 1)
     results = [(_queries_last(a, settings.axis), _queries_last(b, settings.axis)) for a, b in given[OUT:]]
@@ -115,7 +119,7 @@ def _plan(given: Layouts, stack: Shape, keyed: Shape | None, masking: int, setti
     table += [settings.is_causal, masking, varies, round(settings.dropout * 2**32)]
     table += [steps[k] for k in (-2, -1) for steps in strides]
     table += [word for axis in (unshared + shared)[::-1] for word in (axis.size, *axis.strides)]
-    return Plan(np.array(table, np.int64), math.prod(axis.size for axis in unshared), rows)
+    return AttentionPlan(np.array(table, np.int64), math.prod(axis.size for axis in unshared), rows)
 
 
 def _queries_last(items: Shape, axis: int) -> Shape:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbtensor._base.dtypes import DType
-from nbtensor._base.graphs import ordered
+from nbtensor._base.graphs import topological_order
 from nbtensor._kernels.scalar.cost import Cost, expression_cost
 from nbtensor._kernels.scalar.program import Step
 
@@ -150,7 +150,7 @@ class Nest:
     def __init__(self, sizes: dict[int, int], space: Sequence[int], outputs: Sequence[Output]) -> None:
         self.sizes, self.outputs = dict(sizes), list(outputs)
         roots = [x for out in outputs for x in (out.value, *(value for value, _ in out.place.picks))]
-        self.values = ordered(roots, lambda value: value.sources())
+        self.values = topological_order(roots, lambda value: value.sources())
         self.loads = [value for value in self.values if isinstance(value, Load)]
         self.space = self._merged(space)
         self.over = {x: self._merged(x.over) for x in self.values if isinstance(x, Total)}

@@ -32,7 +32,7 @@ def through_numpy(
     lines += [f"{table}[{k}] = {entry}" for k, entry in enumerate(entries)]
     for k, x in enumerate(operands):
         lines.append(
-            f"store_lanes({data}, {k * pitch}, {lanes}, spread({x}, {lanes}))"
+            f"store_lanes({data}, {k * pitch}, {lanes}, splat({x}, {lanes}))"
             if lanes > 1
             else f"{data}[{k * pitch}] = {x}"
         )

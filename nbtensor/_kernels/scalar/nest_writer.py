@@ -13,7 +13,7 @@ from typing import Any
 from nbtensor._base import dtypes
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import DType
-from nbtensor._base.graphs import ordered
+from nbtensor._base.graphs import topological_order
 from nbtensor._kernels.scalar.nest import (
     Computed,
     Final,
@@ -36,17 +36,17 @@ UNROLLED = 4  # an axis up to this long is unrolled, as for the coordinates of p
 MAX_PEELED_LINES = 16
 
 
-class Block:
+class LoopBody:
     """The body of a loop, and the variables for the values that it has computed."""
 
-    def __init__(self, parent: Block | None, axes: Sequence[int], vector_axis: int | None = None) -> None:
+    def __init__(self, parent: LoopBody | None, axes: Sequence[int], vector_axis: int | None = None) -> None:
         self.parent = parent
         self.axes: frozenset[int] = frozenset(axes) | (parent.axes if parent else frozenset())
         self.vector_axis: int | None = parent.vector_axis if parent and vector_axis is None else vector_axis
         self.lines: list[str] = []
         self.known: dict[Value, str] = {}
 
-    def home(self, value: Value) -> Block:
+    def home(self, value: Value) -> LoopBody:
         """Return the outermost body in which `value` can be computed."""
         block = self
         while block.parent is not None and value.axes <= block.parent.axes:
@@ -59,9 +59,9 @@ class Block:
     @contextlib.contextmanager
     def nested(
         self, head: str | None, axes: Sequence[int], vector_axis: int | None = None
-    ) -> Iterator[Block]:
+    ) -> Iterator[LoopBody]:
         """Open an inner body. Lines hoisted out of it come before it. With no `head`, it is not a loop."""
-        inner = Block(self, axes, vector_axis)
+        inner = LoopBody(self, axes, vector_axis)
         yield inner
         self.lines += inner.lines if head is None else [f"{head}:", *(f"    {line}" for line in inner.lines)]
 
@@ -90,7 +90,7 @@ class Writer:
         self._names: dict[Hashable, str] = {}
         self._numbers = itertools.count()
         merged_away = {axis for x in nest.values for axis in x.axes if axis >= 0 and axis not in nest.sizes}
-        self.top = Block(None, sorted(merged_away))
+        self.top = LoopBody(None, sorted(merged_away))
 
     def text(self) -> str:
         return "\n".join([*self.head, *self.top.lines])
@@ -124,7 +124,9 @@ class Writer:
     # Loops
 
     @contextlib.contextmanager
-    def loop(self, block: Block, axis: int, vectorized: bool, bounds: Sequence[str] = ()) -> Iterator[Block]:
+    def loop(
+        self, block: LoopBody, axis: int, vectorized: bool, bounds: Sequence[str] = ()
+    ) -> Iterator[LoopBody]:
         """Open a loop over `axis`, whole or within `bounds`, which are source for a start and a stop."""
         j, (start, stop) = f"j{axis}", bounds or ("0", self.size(axis))
         if vectorized and axis == self.overlapped:
@@ -133,7 +135,7 @@ class Writer:
                 inner.lines.append(f"{j}, count{axis} = {first}, {self.lanes}")
                 yield inner
         elif vectorized:
-            yield (inner := Block(block, [axis], axis))
+            yield (inner := LoopBody(block, [axis], axis))
             parts = [(start, stop, f"min({self.lanes}, {stop} - {j})")]
             if len(inner.lines) <= MAX_PEELED_LINES:
                 block.lines.append(f"whole{axis} = {stop} - max({stop} - {start}, 0) % {self.lanes}")
@@ -145,7 +147,7 @@ class Writer:
             with block.nested(f"for {j} in range({start}, {stop})", [axis]) as inner:
                 yield inner
 
-    def unrolled(self, block: Block, axes: Sequence[int]) -> Iterator[tuple[Block, dict[int, int]]]:
+    def unrolled(self, block: LoopBody, axes: Sequence[int]) -> Iterator[tuple[LoopBody, dict[int, int]]]:
         """Yield a body for each element of `axes`, with its indices."""
         if not axes:
             yield block, {}
@@ -156,11 +158,11 @@ class Writer:
                 for inner, indices in self.unrolled(outer, axes[1:]):
                     yield inner, {axes[0]: k} | indices
 
-    def active(self, block: Block) -> str:
+    def active(self, block: LoopBody) -> str:
         """Return source for the mask of the lanes that hold elements."""
         return f"first_lanes(count{block.vector_axis}, {self.lanes})"
 
-    def accumulate(self, block: Block, total: str, term: Value, combine: str, masked: bool) -> None:
+    def accumulate(self, block: LoopBody, total: str, term: Value, combine: str, masked: bool) -> None:
         """Add `term` to an accumulator. `masked` skips inactive lanes, as a reduction across lanes needs."""
         more = merged(combine, term.dtype, total, self.source(term, block))
         block.lines.append(
@@ -169,7 +171,7 @@ class Writer:
 
     # Memory
 
-    def _offset(self, place: Place, block: Block, each_lane: bool) -> str:
+    def _offset(self, place: Place, block: LoopBody, each_lane: bool) -> str:
         """Return source for the offset of the first lane, or of each. Inactive lanes repeat the last."""
         terms = []
         for axis, stride in place.strides:
@@ -183,7 +185,7 @@ class Writer:
             terms.append(self.source(value, block) + scale)
         return " + ".join(terms) or "0"
 
-    def _access(self, place: Place, block: Block) -> str:
+    def _access(self, place: Place, block: LoopBody) -> str:
         """Return how the lanes access memory: "broadcast", "contiguous" or "gathered"."""
         axis = block.vector_axis
         if axis not in place.axes:
@@ -192,7 +194,7 @@ class Writer:
             return "contiguous"
         return "gathered"
 
-    def load(self, place: Place, dtype: DType, block: Block) -> str:
+    def load(self, place: Place, dtype: DType, block: LoopBody) -> str:
         access = self._access(place, block)
         if place.memory is None:
             return f"{self.parameter('start', place.offset, place)} + {self._offset(place, block, True)}"
@@ -201,7 +203,7 @@ class Writer:
             return loaded(dtype, f"load_lanes({p}, {offset}, count{block.vector_axis}, {self.lanes})")
         return loaded(dtype, f"{p}[{offset}]" if access == "broadcast" else f"gather_lanes({p}, {offset})")
 
-    def store(self, place: Place, dtype: DType, value: str, block: Block, streamed: bool = False) -> str:
+    def store(self, place: Place, dtype: DType, value: str, block: LoopBody, streamed: bool = False) -> str:
         access, count = self._access(place, block), f"count{block.vector_axis}"
         p, offset = self.pointer(place, dtype), self._offset(place, block, access == "gathered")
         if access == "broadcast":
@@ -209,22 +211,22 @@ class Writer:
         way = "stream" if streamed else "store"
         if access == "gathered":
             way = "scatter"
-        return f"{way}_lanes({p}, {offset}, {count}, spread({stored(dtype, value)}, {self.lanes}))"
+        return f"{way}_lanes({p}, {offset}, {count}, splat({stored(dtype, value)}, {self.lanes}))"
 
     # Values
 
-    def source(self, value: Value, block: Block) -> str:
+    def source(self, value: Value, block: LoopBody) -> str:
         """Return the variable for `value`, after adding the lines that compute it."""
 
         def sources(value: Value) -> Sequence[Value]:
             return value.sources() if isinstance(value, Computed | Load) and not block.find(value) else ()
 
-        for needed in ordered([value], sources):
+        for needed in topological_order([value], sources):
             if not block.find(needed):
                 self._define(needed, block.home(needed))
         return block.home(value).known[value]
 
-    def _define(self, value: Value, home: Block) -> None:
+    def _define(self, value: Value, home: LoopBody) -> None:
         if isinstance(value, Final):
             return self._repeat(value.repeat, home)
         if isinstance(value, Literal):
@@ -240,7 +242,7 @@ class Writer:
         home.known[value] = name
         return None
 
-    def _computed(self, name: str, value: Computed, home: Block) -> None:
+    def _computed(self, name: str, value: Computed, home: LoopBody) -> None:
         operands, shortcut = [(self.source(x, home), x.dtype) for x in value.operands], value.step.shortcut
         if self.is_on_host and is_for_numpy(value.step):
             lanes = self.lanes if home.vector_axis in value.axes else 1
@@ -248,19 +250,19 @@ class Writer:
             home.lines += [*lines, f"{name} = {result}"]
             return
         exact = f"{name} = {spelled(value.step, operands, False)[0]}"
-        if shortcut and shortcut.vital and home.vector_axis in value.axes:
+        if shortcut and shortcut.required and home.vector_axis in value.axes:
             fast, holds = spelled(value.step, operands, True)
             home.lines += [f"{name} = {fast}", f"if any_lane(not {holds}):", f"    {exact}"]
         else:
             home.lines.append(exact)
 
-    def _total(self, result: str, value: Total, home: Block) -> None:
+    def _total(self, result: str, value: Total, home: LoopBody) -> None:
         name, over = self.name(), self.nest.over[value]
         short = over[-1:] if self.nest.sizes[over[-1]] <= UNROLLED else []
         own_vectors = self.lanes > 1 and home.vector_axis is None and not short
         start = identity(value.combine, value.dtype)
         is_vector = own_vectors or home.vector_axis in value.axes
-        home.lines.append(f"{name} = {f'spread({start}, {self.lanes})' if is_vector else start}")
+        home.lines.append(f"{name} = {f'splat({start}, {self.lanes})' if is_vector else start}")
         with contextlib.ExitStack() as loops:
             block = home
             for axis in over[: len(over) - len(short)]:
@@ -269,14 +271,14 @@ class Writer:
                 self.accumulate(inner, name, value.term, value.combine, own_vectors)
         home.lines.append(f"{result} = {f'fold_lanes({name}, {value.combine!r})' if own_vectors else name}")
 
-    def _repeat(self, repeat: Repeat, home: Block) -> None:
+    def _repeat(self, repeat: Repeat, home: LoopBody) -> None:
         """Write a while loop. A vector keeps iterating until its last lane is done."""
         used, is_vector = _needed(repeat), home.vector_axis in repeat.carried[0].axes
         names, firsts = [self.name() for _ in used], [self.source(repeat.firsts[k], home) for k in used]
         if is_vector:
             firsts = [
                 f"{firsts[0]} & {self.active(home)}",
-                *(f"spread({x}, {self.lanes})" for x in firsts[1:]),
+                *(f"splat({x}, {self.lanes})" for x in firsts[1:]),
             ]
         home.lines += [f"{name} = {first}" for name, first in zip(names, firsts, strict=True)]
         with home.nested(

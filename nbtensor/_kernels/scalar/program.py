@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor._base.dtypes import DType, float32, is_float, is_half, uint8, uint16
-from nbtensor._kernels.scalar.scope import FUNCTIONS as FUNCTIONS
 from nbtensor._kernels.scalar.scope import scalar_scope
 from nbtensor._runtime.jit import Function, jitable
 
@@ -27,7 +26,7 @@ class Shortcut(NamedTuple):
 
     expression: str
     condition: str
-    vital: bool = False  # the full expression cannot be vectorized, so fused kernels use this too
+    required: bool = False  # the full expression cannot be vectorized, so fused kernels use this too
 
 
 class Step(NamedTuple):

@@ -5,21 +5,25 @@ from __future__ import annotations
 import numpy as np
 
 from nbtensor._base.dtypes import int8
+from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.quantize import nearest_code, step_for
 from nbtensor._kernels.schemes.scheme import Scheme
 from nbtensor._runtime.jit import Scalar, jitable
 
 
+@costs(Cost.TRIVIAL)
 @jitable
 def step(absmax: Scalar) -> Scalar:
     return step_for(absmax, 127, 127)
 
 
+@costs(Cost.TRIVIAL)
 @jitable
 def encode(x: Scalar, step: Scalar) -> Scalar:
     return nearest_code(x / step, -127, 127)
 
 
+@costs(Cost.TRIVIAL)
 @jitable
 def level(code: Scalar) -> Scalar:
     return np.float32(code)

@@ -7,7 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 from nbtensor._base.dtypes import DType, float32, uint8
-from nbtensor._kernels.scalar.program import FUNCTIONS, Program, formula
+from nbtensor._kernels.scalar.program import Program, formula
+from nbtensor._kernels.scalar.scope import FUNCTIONS
 from nbtensor._runtime.jit import Function
 
 

@@ -53,7 +53,7 @@ def libdevice() -> str:
 
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
     signature = types.void(*[WORD] * function.__code__.co_argcount)
-    bounds = (threads, function.resident) if hasattr(function, "resident") else threads
+    bounds = (threads, function.min_blocks) if hasattr(function, "min_blocks") else threads
     with global_compiler_lock, _compiling_for(capability):
         code, _ = cuda.compile_ptx(
             _linker(capability).linked(function), signature, cc=capability, launch_bounds=bounds
@@ -90,7 +90,7 @@ def _linker(capability: tuple[int, int]) -> Linker:
     linker = Linker(
         intrinsics, jit, functools.partial(overload, jit_options={"forceinline": True}, strict=False)
     )
-    for function in (barrier, shuffle, swap, ballot, multiply_high):
+    for function in (barrier, shuffle, shuffle_xor, ballot, multiply_high):
         intrinsics[function.__name__] = jit(linker.linked(function))
     return linker
 
@@ -103,7 +103,7 @@ def shuffle(x: Scalar, lane: int) -> Scalar:
     return from_bits(x, cuda.shfl_sync(EVERY_LANE, to_bits(x), lane))
 
 
-def swap(x: Scalar, bits: int) -> Scalar:
+def shuffle_xor(x: Scalar, bits: int) -> Scalar:
     return from_bits(x, cuda.shfl_xor_sync(EVERY_LANE, to_bits(x), bits))
 
 
@@ -189,7 +189,7 @@ def _instruction(builder: Any, text: str, constraints: str, result: Any, x: Any)
 
 
 @lowers
-def peers_of(byte: Any) -> Any:
+def match_any(byte: Any) -> Any:
     """Emulate `match.any` with one ballot for each bit. In Python this compiles to twice the instructions."""
     votes = "".join(
         f"and.b32 votes, $1, {1 << bit}; setp.ne.u32 one, votes, 0; vote.sync.ballot.b32 votes, one, -1; "

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding as llvm
 
-from nbtensor._base.disturbances import imported
+from nbtensor._base.critical_sections import imported
 from nbtensor._base.dtypes import SIGNED, DType, int32, int64, uint16, uint32
 from nbtensor._runtime.cuda.byte_lowering import byte_builtins
 from nbtensor._runtime.cuda.direct_lowering import builtins_with
@@ -31,8 +31,8 @@ def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]
     features = "+bfloat16" if capability >= (8, 0) else ""
     e = Emitter(TRIPLE, features, _builtins | byte_builtins(capability))
     bounds = f'"nvvm.maxntid"="{threads}"'
-    if hasattr(function, "resident"):
-        bounds += f' "nvvm.minctasm"="{function.resident}"'
+    if hasattr(function, "min_blocks"):
+        bounds += f' "nvvm.minctasm"="{function.min_blocks}"'
     text = translated(e, function, name).replace("define", "define ptx_kernel", 1)
     module = llvm.parse_assembly(text.replace("nounwind", f"nounwind convergent {bounds}", 1))
     module.data_layout = str(machine.target_data)
@@ -128,7 +128,7 @@ def shuffle(e: Emitter, x: Register, lane: Any) -> Register:
 
 
 @builtin
-def swap(e: Emitter, x: Register, bits: Any) -> Register:
+def shuffle_xor(e: Emitter, x: Register, bits: Any) -> Register:
     return _exchanged(e, "bfly", x, bits)
 
 

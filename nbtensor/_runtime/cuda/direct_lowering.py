@@ -43,7 +43,7 @@ def builtins_with(global_pointer: Callable[[Emitter, Register, DType, int], Regi
         e.lines.append(f"store {vector}, {target}, align {size}")
 
     @builtins.add
-    def increase(e: Emitter, p: Register, i: Any, value: Any) -> Register:
+    def fetch_add(e: Emitter, p: Register, i: Any, value: Any) -> Register:
         name = "fadd" if p.dtype.kind == "f" else "add"
         return e.emit(f"atomicrmw {name} {e.advance(p, i)}, {e.cast(value, p.dtype)} monotonic", p.dtype)
 

@@ -56,7 +56,7 @@ def store(address: int, source: Pointer, start: int, count: int) -> None:
 
 
 @intrinsic
-def increase(p: Pointer, i: int, value: Scalar) -> Scalar:
+def fetch_add(p: Pointer, i: int, value: Scalar) -> Scalar:
     """Add to the 32- or 64-bit `p[i]` atomically, and return what it held. Floats need a direct kernel."""
 
 
@@ -74,7 +74,7 @@ def shuffle(x: Scalar, lane: int) -> Scalar:
 
 
 @intrinsic
-def swap(x: Scalar, bits: int) -> Scalar:
+def shuffle_xor(x: Scalar, bits: int) -> Scalar:
     """`__shfl_xor_sync`: the `x` of the lane whose number is this one's XOR `bits`."""
 
 
@@ -84,12 +84,12 @@ def ballot(condition: bool) -> Scalar:
 
 
 @intrinsic
-def peers_of(byte: Scalar) -> Scalar:
+def match_any(byte: Scalar) -> Scalar:
     """`__match_any_sync`: a mask of the lanes whose `byte` equals this lane's."""
 
 
 @intrinsic
-def count_bits(bits: Scalar) -> Scalar:
+def popcount(bits: Scalar) -> Scalar:
     """`__popc`: how many of the lowest 32 bits are set."""
 
 

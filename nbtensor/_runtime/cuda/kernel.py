@@ -12,7 +12,7 @@ from nbtensor._runtime.jit import Function
 THREADS = 256  # in a thread block, unless a launch says otherwise
 
 
-class Kernel:
+class CudaKernel:
     """The kernel that `factory(*variant)` makes. The repr of `variant` must cover all that it depends on."""
 
     def __init__(self, factory: Callable[..., Function], variant: tuple[Hashable, ...]) -> None:
@@ -34,9 +34,9 @@ class Kernel:
         return self._loaded[gpu, threads]
 
 
-def kernel_family(factory: Callable[..., Function]) -> Callable[..., Kernel]:
+def kernel_family(factory: Callable[..., Function]) -> Callable[..., CudaKernel]:
     """Turn a factory of kernel functions into one of kernels."""
-    return functools.cache(functools.wraps(factory)(lambda *variant: Kernel(factory, variant)))
+    return functools.cache(functools.wraps(factory)(lambda *variant: CudaKernel(factory, variant)))
 
 
 def direct(function: Function) -> Function:
@@ -45,7 +45,7 @@ def direct(function: Function) -> Function:
     return function
 
 
-def resident(blocks: int, function: Function) -> Function:
+def min_blocks(blocks: int, function: Function) -> Function:
     """As `__launch_bounds__`: limit a kernel's registers, so that `blocks` blocks fit on a multiprocessor."""
-    vars(function)["resident"] = blocks
+    vars(function)["min_blocks"] = blocks
     return function

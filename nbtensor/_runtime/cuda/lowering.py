@@ -68,14 +68,14 @@ def lowerings_with(global_pointer: Function) -> Lowerings:
         return types.void(WORD, source, WORD, count), emit
 
     @lowerings.add
-    def increase(p: Any, i: Any, value: Any) -> Any:
+    def fetch_add(p: Any, i: Any, value: Any) -> Any:
         def emit(_: Any, builder: Any, p: Any, i: Any, value: Any) -> Any:
             return builder.atomic_rmw("add", builder.gep(p, [i]), value, "monotonic")
 
         return p.dtype(p, WORD, p.dtype), emit
 
     @lowerings.add
-    def count_bits(bits: Any) -> Any:
+    def popcount(bits: Any) -> Any:
         return WORD(types.int32), lambda _, builder, bits: builder.zext(builder.ctpop(bits), I64)
 
     @lowerings.add

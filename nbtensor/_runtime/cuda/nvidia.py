@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nbtensor._base import dtypes
+from nbtensor._base.critical_sections import imported, uninterrupted
 from nbtensor._base.device_array import DeviceArray
-from nbtensor._base.disturbances import imported, undisturbed
 from nbtensor._base.dtypes import Array
 from nbtensor._runtime import native, progress, versions
 from nbtensor._runtime.cuda import blas, driver, images
@@ -204,7 +204,7 @@ class Nvidia(Gpu):
     def _image(self, name: str, description: str, make: Callable[[], Function], most_threads: int) -> bytes:
         from nbtensor._runtime import disk_cache
 
-        with undisturbed(), native.compiling:
+        with uninterrupted(), native.compiling:
             key = disk_cache.key_for(f"{description} {most_threads} {self.capability} {_compiler_version()}")
             if (image := disk_cache.load(key)) is None:
                 with progress.reported():

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.device_array import DeviceArray, outline_of
+from nbtensor._base.device_array import DeviceArray, unsafe_numpy_view
 from nbtensor._base.dtypes import Array
 from nbtensor._base.quiet import quiet
 from nbtensor._runtime import native, versions
@@ -122,7 +122,7 @@ class Simulator(Gpu):
             function = _solve_triangular
         if module == "fft" and arrays[0].address % VECTOR_BYTES:
             raise RuntimeError("cuFFT would refuse a signal that is misaligned")
-        result = quiet().run(function, *map(outline_of, arrays), **options)
+        result = quiet().run(function, *map(unsafe_numpy_view, arrays), **options)
         parts = [
             self.upload(np.asarray(part)) for part in (result if isinstance(result, tuple) else [result])
         ]
@@ -168,7 +168,9 @@ class Simulator(Gpu):
         strides = [
             stride * dtype.itemsize for stride in ((step, pitch, 1) if transposed else (step, 1, pitch))
         ]
-        return outline_of(DeviceArray(self, None, address, (count, rows, columns), dtype, tuple(strides)))
+        return unsafe_numpy_view(
+            DeviceArray(self, None, address, (count, rows, columns), dtype, tuple(strides))
+        )
 
 
 def _solve_triangular(a: Array, b: Array, *, lower: bool, unit_diagonal: bool, check_finite: bool) -> Array:

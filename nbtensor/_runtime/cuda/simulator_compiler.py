@@ -183,7 +183,7 @@ def shuffle(x: Any, lane: Any) -> Any:
 
 
 @lowers
-def swap(x: Any, bits: Any) -> Any:
+def shuffle_xor(x: Any, bits: Any) -> Any:
     def emit(_: Any, builder: Any, value: Any, bits: Any) -> Any:
         lane = builder.xor(builder.load(_field(builder, simulator_state.THREAD)), bits)
         return _shuffled(builder, value, x.bitwidth, lane)
@@ -203,7 +203,7 @@ def ballot(condition: Any) -> Any:
 
 
 @lowers
-def peers_of(byte: Any) -> Any:
+def match_any(byte: Any) -> Any:
     return types.int32(types.int32), _vote(simulator_state.MATCH)
 
 

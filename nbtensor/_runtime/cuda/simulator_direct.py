@@ -89,5 +89,5 @@ def shuffle(e: Emitter, x: Register, lane: Any) -> Register:
 
 
 @builtin
-def swap(e: Emitter, x: Register, bits: Any) -> Register:
+def shuffle_xor(e: Emitter, x: Register, bits: Any) -> Register:
     return _shuffled(e, x, e.binary("^", e.load(_field(e, simulator_state.THREAD), _WORD), bits))

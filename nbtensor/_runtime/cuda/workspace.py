@@ -6,7 +6,7 @@ one.
 
 from __future__ import annotations
 
-from nbtensor._runtime.cuda.intrinsics import increase
+from nbtensor._runtime.cuda.intrinsics import fetch_add
 from nbtensor._runtime.jit import Pointer, jitable
 from nbtensor._runtime.workspace import ADDRESS, CAPACITY, FIRST, NO_ROOM, SECOND, STATUS, TWIN
 
@@ -15,14 +15,14 @@ FAILURES, FREE, FREE_END, WORDS = range(SECOND + 1, SECOND + 5)  # the rest of t
 
 @jitable
 def fail(state: Pointer, status: int, first: int, second: int) -> None:
-    if increase(state, FAILURES, 1) == 0:
+    if fetch_add(state, FAILURES, 1) == 0:
         state[STATUS], state[FIRST], state[SECOND] = status, first, second
 
 
 @jitable
 def take(state: Pointer, own: Pointer, arena: int, wanted: int) -> int:
     size = min(wanted, 1 << 40) + 8 & -8
-    start = increase(state, FREE, size)
+    start = fetch_add(state, FREE, size)
     if start + size > state[FREE_END]:
         fail(state, NO_ROOM, 0, 0)
         return 0

@@ -290,7 +290,7 @@ def in_space(e: Emitter, p: Register, space: int) -> Any:
 
 
 @builtin
-def rarely(e: Emitter, condition: Any) -> Any:
+def unlikely(e: Emitter, condition: Any) -> Any:
     return e.call("llvm.expect.i1", no := e.cast(False, bool_), e.cast(condition, bool_), no)
 
 

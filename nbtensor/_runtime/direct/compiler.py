@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
-from nbtensor._base.disturbances import numba_lock
+from nbtensor._base.critical_sections import numba_lock
 from nbtensor._runtime import disk_cache
 from nbtensor._runtime.direct.builtins import BUILTINS, FOR_SCALARS
 from nbtensor._runtime.direct.byte_builtins import BYTE_BUILTINS

@@ -12,7 +12,7 @@ from nbtensor._runtime.direct.emitter import Emitter, Register, as_floats, dtype
 
 
 @builtin
-def spread(e: Emitter, x: Any, width: int) -> Any:
+def splat(e: Emitter, x: Any, width: int) -> Any:
     return e.cast(x, dtype_of(x), width)
 
 
@@ -88,12 +88,14 @@ def picked_lanes(e: Emitter, vectors: tuple[Register, ...], numbers: tuple[int, 
 
 
 @builtin
-def settled(e: Emitter, x: Register) -> Any:
+def scheduling_barrier(e: Emitter, x: Register) -> Any:
     if not e.is_arm:
         return x
     if x.lanes * x.dtype.itemsize > 16:
         half = x.lanes // 2
-        low, high = (BUILTINS[lanes.settled](e, e.picked(x, range(k, k + half))) for k in (0, half))
+        low, high = (
+            BUILTINS[lanes.scheduling_barrier](e, e.picked(x, range(k, k + half))) for k in (0, half)
+        )
         return e.picked(low, range(x.lanes), high)
     return e.emit(f'call {x.type} asm sideeffect "", "=w,0,~{{memory}}"({x})', x.dtype, x.lanes)
 

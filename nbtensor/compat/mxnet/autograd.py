@@ -7,7 +7,7 @@ from typing import Any
 
 import nbtensor as nbt
 from nbtensor import Tensor
-from nbtensor._base.graphs import ordered
+from nbtensor._base.graphs import topological_order
 from nbtensor._base.scopes import Scope, decorating, setting
 from nbtensor._core.apply import node_of
 from nbtensor._core.grad_mode import recording
@@ -121,7 +121,7 @@ def grad(
     for k, x in enumerate(wanted):
         if not isinstance(getattr(x, "_record", None), Leaf) or not x._record.node:
             raise MXNetError(
-                f"grad: variable {k} does not want a gradient; call attach_grad() before recording"
+                f"grad: variable {k} does not require a gradient; call attach_grad() before recording"
             )
         if x._record not in history:
             raise MXNetError(f"grad: the heads were not computed from variable {k}")
@@ -242,7 +242,7 @@ def _heads(heads: Any, head_grads: Any, op: str) -> tuple[list[Any], list[Any]]:
 
 
 def _history(arrays: Sequence[Any]) -> list[Record]:
-    return ordered([x._record for x in arrays], lambda record: record.parents)
+    return topological_order([x._record for x in arrays], lambda record: record.parents)
 
 
 def _leaves_in(history: Sequence[Record]) -> list[Leaf]:

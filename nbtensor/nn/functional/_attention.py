@@ -12,7 +12,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply_several, common_device
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._core.tracing import tracing
-from nbtensor._kernels.scalar.attention import Settings
+from nbtensor._kernels.scalar.attention import AttentionOptions
 from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import as_type, floats, fraction
@@ -92,7 +92,7 @@ def scaled_dot_product_attention(
         inputs.append(_mask(attn_mask, q, scores))
     if dropout := fraction(dropout_p, "dropout_p", _OP):
         inputs.append(new_seed(q.device))
-    settings = Settings(float(scale), bool(is_causal), dropout, scores, _axis_of_queries(q))
+    settings = AttentionOptions(float(scale), bool(is_causal), dropout, scores, _axis_of_queries(q))
     if q.size and k.size and v.size:
         out = apply_several(ATTENTION, *inputs, settings=settings)[0]
     else:

@@ -14,7 +14,7 @@ from typing import Any
 from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply_several
 from nbtensor._core.primitive import Primitive
-from nbtensor._kernels.scalar.attention import Settings, gradient_types, result_types, stack_of
+from nbtensor._kernels.scalar.attention import AttentionOptions, gradient_types, result_types, stack_of
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import arange, ones
 from nbtensor._ops.selection import where
@@ -27,12 +27,12 @@ from nbtensor.nn.functional._dropout import seeded_dropout
 from nbtensor.nn.functional._masked_products import scores_of, weighted_sum
 
 
-def _mask_and_seed(extras: Sequence[Any], settings: Settings) -> tuple[Any, Any]:
+def _mask_and_seed(extras: Sequence[Any], settings: AttentionOptions) -> tuple[Any, Any]:
     mask = extras[0] if len(extras) > bool(settings.dropout) else None
     return mask, extras[-1] if settings.dropout else None
 
 
-def unfused_attention(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, settings: Settings) -> Tensor:
+def unfused_attention(q: Tensor, k: Tensor, v: Tensor, *extras: Tensor, settings: AttentionOptions) -> Tensor:
     """Compute `ATTENTION` with ordinary tensor ops."""
     mask, seed = _mask_and_seed(extras, settings)
     heads = stack_of(q, k, v)[-1:]
@@ -72,7 +72,7 @@ def _vjp_at(
 
 def _rule(
     g: Tensor, q: Tensor, k: Tensor, v: Tensor, extras: list[Tensor], attended: Tensor, sums: Tensor,
-    settings: Settings, positions: tuple[int, ...],
+    settings: AttentionOptions, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
     if max(positions) > 2:  # the gradient of a mask is that of the scores
         return _vjp_at(
@@ -84,7 +84,7 @@ def _rule(
 
 def _second_order_rule(
     cotangents: list[Any], q: Tensor, k: Tensor, v: Tensor, g: Tensor, extras: list[Tensor],
-    settings: Settings, positions: tuple[int, ...],
+    settings: AttentionOptions, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
     """Differentiate the gradient. `attended` and `sums` are only caches, so they get no cotangent."""
     wanted = [position for position in range(3) if cotangents[position] is not None]
@@ -102,13 +102,13 @@ def _second_order_rule(
     return _vjp_at(gradients, [q, k, v, g, *extras], places, [cotangents[n] for n in wanted])
 
 
-def _attend(kernels: Any, q: Array, k: Array, v: Array, *extras: Array, settings: Settings) -> Any:
+def _attend(kernels: Any, q: Array, k: Array, v: Array, *extras: Array, settings: AttentionOptions) -> Any:
     return kernels.attention.attend(q, k, v, *_mask_and_seed(extras, settings), settings)
 
 
 def _gradients(
     kernels: Any, q: Array, k: Array, v: Array, g: Array, attended: Array, sums: Array, *extras: Array,
-    settings: Settings,
+    settings: AttentionOptions,
 ) -> Any:  # fmt: skip
     saved = attended, kernels.elementwise.contiguous(sums)
     return kernels.attention_gradient.gradients(

@@ -23,7 +23,7 @@ from nbtensor._ops.creation import arange
 from nbtensor._ops.elementwise import evaluated
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.selection import where
-from nbtensor._ops.softmax import log_softmax, softmax, traced_peak_and_sum
+from nbtensor._ops.softmax import log_softmax, logsumexp_terms, maximum_and_log_sum, softmax
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import (
     LossReduction,
@@ -42,14 +42,14 @@ def _nll_program(dtype: dtypes.DType) -> Program:
 
 
 def _negative_log_likelihood(kernels: Any, x: Array, chosen: Array, labels: Array) -> tuple[Array, ...]:
-    parts = kernels.softmax.peak_and_log_sum(x, (1,))
+    parts = maximum_and_log_sum(kernels, x, (1,))
     return kernels.elementwise.evaluate(_nll_program(x.dtype), [chosen, *parts]), *parts
 
 
 def _traced_nll(trace: Any, x: Tensor, chosen: Tensor, labels: Tensor) -> list[Tensor] | None:
     if trace.is_large(x):
         return None
-    parts = traced_peak_and_sum(trace, x, (1,), "log(x)", float64)[:2]
+    parts = logsumexp_terms.lower(trace, [x], (1,))
     return [trace.evaluate(_nll_program(x.dtype), [chosen, *parts]), *parts]
 
 

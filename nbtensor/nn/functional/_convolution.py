@@ -13,12 +13,12 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, require_shape, sizes
 
 Padding: TypeAlias = Sizes | Literal["valid", "same"]
-Windows: TypeAlias = tuple[Window, Window]
+Windows: TypeAlias = tuple[SlidingWindow, SlidingWindow]
 
 
 def _grouped(weight: Array, groups: int) -> Array:
@@ -203,7 +203,7 @@ def _convolve(
     strides, dilations = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
     windows, output_sizes = [], []
     for k, (before, after) in enumerate(pad_widths(padding, kernel, strides, dilations, op)):
-        windows.append(Window(kernel[k], strides[k], dilations[k], -before))
+        windows.append(SlidingWindow(kernel[k], strides[k], dilations[k], -before))
         output_sizes.append((before + x.shape[k - axes] + after - windows[-1].span) // strides[k] + 1)
     if min(output_sizes) < 1:
         raise ValueError(
@@ -219,7 +219,7 @@ def apply_to_images(
     x: Tensor,
     weight: Tensor,
     bias: Any,
-    windows: list[Window],
+    windows: list[SlidingWindow],
     groups: int,
     sample_shape: Shape,
 ) -> Tensor:
@@ -227,7 +227,11 @@ def apply_to_images(
     images = x if x.ndim == weight.ndim else x[None]
     shape = len(images), *sample_shape
     if len(windows) == 1:
-        images, weight, windows = images[:, :, None], weight[:, :, None], [Window(1, 1, 1, 0), *windows]
+        images, weight, windows = (
+            images[:, :, None],
+            weight[:, :, None],
+            [SlidingWindow(1, 1, 1, 0), *windows],
+        )
         shape = len(images), sample_shape[0], 1, sample_shape[1]
     operands = [images, weight] if bias is None else [images, weight, bias]
     out = apply(primitive, *operands, windows=tuple(windows), groups=groups, shape=shape)

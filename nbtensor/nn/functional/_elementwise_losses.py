@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import DType
-from nbtensor._core.apply import check, refusal
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.elementwise import Elementwise
@@ -75,7 +75,7 @@ def binary_cross_entropy(
     for name, part in (("input", x), ("target", y)):
         if part.size:
             message = f"{op}: the {name} must be from 0 to 1; for logits, use {op}_with_logits"
-            check(~((part.detach().min() >= 0) & (part.detach().max() <= 1)), refusal(ValueError, message))
+            check(~((part.detach().min() >= 0) & (part.detach().max() <= 1)), raiser(ValueError, message))
     return reduced(_weighted(_BCE.binary(x, y), weight, op), reduction, dtype, op)
 
 

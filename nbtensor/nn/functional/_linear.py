@@ -9,11 +9,11 @@ from nbtensor import quant
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Shape
-from nbtensor._core.apply import apply, check, common_device, refusal
-from nbtensor._core.primitive import Part, Primitive
+from nbtensor._core.apply import apply, check, common_device, raiser
+from nbtensor._core.primitive import IndexedCotangent, Primitive
 from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._core.tracing import tracing
-from nbtensor._ops.index import check_index, rechecked
+from nbtensor._ops.index import check_index, recheck_indices
 from nbtensor._ops.matmul import MATMUL
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
@@ -124,9 +124,9 @@ def _converted(input: Any, weight: Any, bias: Any) -> tuple[list[Any], Primitive
     return operands, _LINEAR if matrix.dtype == dtype else _WIDENING_LINEAR
 
 
-def _embedding_rule(g: Tensor, index: Tensor, shapes: list[Shape], padding: int | None) -> Part:
+def _embedding_rule(g: Tensor, index: Tensor, shapes: list[Shape], padding: int | None) -> IndexedCotangent:
     values = g if padding is None else where((index == padding)[..., None], 0, g)
-    return Part(values, (), 0, rechecked([index], shapes[0], 0))
+    return IndexedCotangent(values, (), 0, recheck_indices([index], shapes[0], 0))
 
 
 _EMBEDDING = Primitive(
@@ -163,7 +163,7 @@ def embedding(
     index = index if index.size else index.astype("int64")
     if index.size and not known_in_range(index, len(table)):
         least = index.min()
-        check(least < 0, refusal(IndexError, "embedding: index {} is negative"), least)
+        check(least < 0, raiser(IndexError, "embedding: index {} is negative"), least)
         check_index(index, len(table), 0, "embedding")
     padding = padding_row(padding_idx, len(table), "embedding")
     if isinstance(weight, QuantizedTensor):

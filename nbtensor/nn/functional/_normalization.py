@@ -62,7 +62,7 @@ def _normalize(
         out, mean, variance = kernels.standardize.standardize(*_as_rows(arrays), (1,), eps, centred)
         column = *x.shape[:-1], 1
         return out.reshape(x.shape), mean.reshape(column), variance.reshape(column)
-    moments = (targets.placed(np.ones(shapes.collapsed(x.shape, axes)), x.device) for _ in range(2))
+    moments = (targets.placed(np.ones(shapes.after_reduction(x.shape, axes)), x.device) for _ in range(2))
     return targets.empty(x.shape, x.dtype, x.device), *moments
 
 
@@ -141,7 +141,10 @@ _NORMALIZE = Primitive(
     _rule,
     results=("normed", "mean", "variance"),
     auxiliary=True,
-    shape=lambda x, *_, axes, **__: [(x.shape, x.dtype), *[(shapes.collapsed(x.shape, axes), float64)] * 2],
+    shape=lambda x, *_, axes, **__: [
+        (x.shape, x.dtype),
+        *[(shapes.after_reduction(x.shape, axes), float64)] * 2,
+    ],
     lowering=_traced_normalize,
 )
 _NORMALIZE_BY_STATS = Primitive(

@@ -17,7 +17,7 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply, apply_several
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, sizes
 
@@ -28,7 +28,7 @@ class _AxisWindows(NamedTuple):
     table: Array
     adjoint: Array  # the same table for each input, of the windows that may contain it
     padded: Array  # the size of each window, including padding
-    window: Window | None = None  # None for adaptive pooling, whose windows are irregular
+    window: SlidingWindow | None = None  # None for adaptive pooling, whose windows are irregular
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,7 +51,7 @@ def _sliding(
         np.stack([firsts, counts], 1),
         _adjoint(starts, starts + span, length),
         padded,
-        Window(size, stride, dilation, -padding),
+        SlidingWindow(size, stride, dilation, -padding),
     )
 
 
@@ -76,7 +76,7 @@ def _gather_maxima(kernels: Any, x: Array, indices: Array, *, adjoint: list[Arra
 
 
 def _unpool(kernels: Any, cotangent: Array, indices: Array, *, adjoint: list[Array]) -> Array:
-    return kernels.pooling.returned(kernels.elementwise.contiguous(cotangent), indices, adjoint)
+    return kernels.pooling.scatter_to_maxima(kernels.elementwise.contiguous(cotangent), indices, adjoint)
 
 
 def _sum_pool(kernels: Any, x: Array, *, tables: list[Array], adjoint: list[Array]) -> Array:
@@ -84,7 +84,7 @@ def _sum_pool(kernels: Any, x: Array, *, tables: list[Array], adjoint: list[Arra
 
 
 def _max_pool(kernels: Any, x: Array, *, tables: list[Array], windows: Any, adjoint: list[Array]) -> Any:
-    return kernels.pooling.peaks(kernels.elementwise.contiguous(x), tables, windows)
+    return kernels.pooling.maxima(kernels.elementwise.contiguous(x), tables, windows)
 
 
 def _output_shape(x: Array, tables: list[Array]) -> Shape:

@@ -8,7 +8,7 @@ from typing import Any
 from nbtensor._base import shapes
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import TensorLike
-from nbtensor._kernels.layout import Window
+from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, require_shape, sizes
 from nbtensor.nn.functional._convolution import INPUT_GRADIENT, apply_to_images
@@ -112,7 +112,7 @@ def _transposed(
         raise ValueError(f"{op}: an input of shape {x.shape} with padding {paddings} leaves no result")
     if max(groups, *lengths, *dilations) == 1 and not any(paddings + extras):
         return as_type(_from_one_pixel(x, weight, bias), dtype)
-    windows = [*map(Window, kernel, strides, dilations, (-crop for crop in paddings))]
+    windows = [*map(SlidingWindow, kernel, strides, dilations, (-crop for crop in paddings))]
     return as_type(
         apply_to_images(INPUT_GRADIENT, x, weight, bias, windows, groups, (outputs, *output_sizes)), dtype
     )

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nbtensor._base.device_array import DeviceArray, outline_of
+from nbtensor._base.device_array import DeviceArray, unsafe_numpy_view
 from nbtensor._runtime.cuda.simulator import Simulator
 
 MEMORY = 1 << 26  # bytes in each GPU
@@ -215,7 +215,7 @@ def cupy_modules(driver):
         return SimpleNamespace(shape=shape, dtype=dtype, data=data, strides=strides)
 
     def on_host(x):
-        return outline_of(DeviceArray(driver.simulator, None, x.data.ptr, x.shape, x.dtype))
+        return unsafe_numpy_view(DeviceArray(driver.simulator, None, x.data.ptr, x.shape, x.dtype))
 
     def like(function):
         def call(*arrays, **options):

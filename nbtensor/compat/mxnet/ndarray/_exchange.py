@@ -101,7 +101,7 @@ to_dlpack_for_write = to_dlpack_for_read
 def from_dlpack(dlpack: Any) -> Any:
     """Return an array over the memory of a capsule, which can be used once."""
     try:
-        source = capsules.Loose(dlpack)
+        source = capsules.CapsuleProducer(dlpack)
     except ValueError as error:
         raise AssertionError(f"from_dlpack: {error}") from None
     tensor = nbt.from_dlpack(source)

@@ -174,7 +174,9 @@ def Dropout(
         raise ValueError(f"Dropout: needs p from 0 to 1 and 'training' or 'always', not {p!r} and {mode!r}")
     if not dtypes.is_float(data.dtype):
         raise TypeError(f"Dropout: needs floats, not {data.dtype}")
-    shape = shapes.collapsed(data.shape, shapes.as_axes(() if axes is None else axes, data.ndim, "Dropout"))
+    shape = shapes.after_reduction(
+        data.shape, shapes.as_axes(() if axes is None else axes, data.ndim, "Dropout")
+    )
     if not p or not (modes.get()[1] or mode == "always"):
         return data
     kept = generator.uniform(0, 1, shape, dtype=dtypes.float32, device=data.device) >= p

@@ -82,7 +82,7 @@ def take(a: Tensor, indices: Tensor, axis: int = 0, mode: str = "clip") -> Tenso
 def pick(data: Tensor, index: Tensor, axis: int = -1, keepdims: bool = False, mode: str = "clip") -> Tensor:
     """Return one element along `axis` for each position of the others."""
     axis = shapes.as_axis(axis, data.ndim, "pick")
-    shape = shapes.collapsed(data.shape, (axis,))
+    shape = shapes.after_reduction(data.shape, (axis,))
     if [size for size in index.shape if size != 1] != [size for size in shape if size != 1]:
         raise ValueError(f"pick: indices of shape {index.shape} do not fit {data.shape} along axis {axis}")
     found = nbt.take_along_axis(data, _positions(index, data.shape[axis], mode, "pick").reshape(shape), axis)

@@ -9,7 +9,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtensor._base.graphs import ordered
+from nbtensor._base.graphs import topological_order
 from nbtensor.compat.mxnet._state import State, store
 from nbtensor.compat.mxnet.base import MXNetError, unsupported
 from nbtensor.compat.mxnet.ndarray import _binary, _layers, _unary
@@ -37,7 +37,7 @@ class Symbol:
         return [symbol.name for symbol in self._every() if symbol._op is None]
 
     def _every(self) -> list[Symbol]:
-        return ordered(
+        return topological_order(
             [self], lambda symbol: [x for x in symbol._arguments.values() if isinstance(x, Symbol)]
         )
 

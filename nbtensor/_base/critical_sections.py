@@ -39,7 +39,7 @@ def no_fork() -> Scope:
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Like `no_fork`, and also defers Ctrl-C to the end of the block, unless it is pressed twice."""
     handler: Any = signal.getsignal(signal.SIGINT)
     defers = threading.current_thread() is threading.main_thread() and callable(handler)
@@ -64,7 +64,7 @@ def undisturbed() -> Iterator[None]:
 
 def imported(name: str) -> Any:
     """Import a module lazily. This is safe in any thread, and against forks and Ctrl-C."""
-    with undisturbed():
+    with uninterrupted():
         return importlib.import_module(name)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 
-from nbtensor._njit.program import PRIVATE, WRITES, Kind, Op, Ownership, Value
+from nbtensor._njit.program import PRIVATE, WRITES, Op, Opcode, Ownership, Value
 
 # The largest dependence distance, in iterations, that red-black ordering handles. Chunks must be at least
 # that long, so a larger limit leaves fewer of them.
@@ -41,9 +41,9 @@ class Dependences:
         kinds, offsets = {op.kind for op in ops}, _offsets(self._loop, ops, False)
         reach = min((_span(own) for own in offsets if len(own) == len(ops)), default=None)
         self.reach = max([self.reach, *(min(_span(own), MAX_RED_BLACK_DISTANCE) for own in offsets)])
-        if reach == 0 or kinds == {Kind.LOAD}:
+        if reach == 0 or kinds == {Opcode.LOAD}:
             return
-        if kinds == {Kind.ADD_TO}:
+        if kinds == {Opcode.ADD_TO}:
             (self.red_black if reach is not None and reach <= MAX_RED_BLACK_DISTANCE else self.copied).append(
                 pointer
             )
@@ -61,7 +61,7 @@ def mark_promises(loop: Op) -> None:
     promise = frozenset({Ownership(loop.detail.parallel, (), 0)})
     for ops in _accesses(loop).values():
         spreads = [len({*own}) for own in _offsets(loop, ops, True) if len(own) == len(ops)]
-        stores = [op.kind is Kind.STORE for op in ops]
+        stores = [op.kind is Opcode.STORE for op in ops]
         if (all(stores) and not spreads) or (any(stores) and 1 in spreads):
             for op in ops:
                 op.detail |= promise
@@ -70,7 +70,7 @@ def mark_promises(loop: Op) -> None:
 def _accesses(loop: Op) -> dict[Value, list[Op]]:
     found = collections.defaultdict(list)
     for op in loop.blocks[0].walk():
-        if op.kind in (Kind.LOAD, *WRITES) and op.detail != PRIVATE:
+        if op.kind in (Opcode.LOAD, *WRITES) and op.detail != PRIVATE:
             found[op.inputs[0]].append(op)
     return found
 

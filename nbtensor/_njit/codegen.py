@@ -20,9 +20,9 @@ from nbtensor._njit.program import (
     AllocationSite,
     Block,
     Failure,
-    Kind,
+    LoopProgram,
     Op,
-    Program,
+    Opcode,
     Value,
 )
 from nbtensor._runtime import workspace
@@ -48,7 +48,7 @@ class SharedTables:
         return self.callees.setdefault(name, CALLEE_WORDS * len(self.callees))
 
 
-def source_of(program: Program, name: str, tables: SharedTables, on_gpu: bool) -> str:
+def source_of(program: LoopProgram, name: str, tables: SharedTables, on_gpu: bool) -> str:
     """Return the source of the function `name(state, words, callees)`.
 
     `words` holds the buffers' addresses and the scalars, followed by room for each result's address and
@@ -95,7 +95,7 @@ class _FunctionWriter:
 
     def _return_if(self, fails: str, *lines: str) -> None:
         """Write a test that runs `lines` and returns if `fails` is true."""
-        with self._nested(f"if rarely({fails}):"):
+        with self._nested(f"if unlikely({fails}):"):
             for text in (*lines, "return"):
                 self.line(text)
 
@@ -174,7 +174,7 @@ class _FunctionWriter:
         if op.inputs[0].is_nonnegative:
             self._return_if(f"np.uint64({i}) >= np.uint64({size})", failure)
             return None
-        with self._nested(f"if rarely(np.uint64({i}) >= np.uint64({size})):"):
+        with self._nested(f"if unlikely(np.uint64({i}) >= np.uint64({size})):"):
             self.line(f"{out} += {size}")
             self._return_if(f"np.uint64({out}) >= np.uint64({size})", failure)
         return None
@@ -216,7 +216,7 @@ class _FunctionWriter:
 
     def _add_to(self, op: Op, pointer: str, index: str, value: str) -> None:
         if op.detail == SHARED:
-            return self.line(f"increase({pointer}, {index}, {value})")
+            return self.line(f"fetch_add({pointer}, {index}, {value})")
         self.line(f"{self._element(op, True)} += {value}")
         return self._move("WRITE", op)
 
@@ -242,7 +242,7 @@ class _FunctionWriter:
             is_live = " | ".join(f"({out}_block[ADDRESS] == address_of({x}))" for x in live)
             with self._nested(f"while ({is_live}) & ({out}_block[ADDRESS] != 0):"):
                 self.line(f"{out}_block = advance({out}_block, BLOCK_WORDS)")
-        with self._nested(f"if rarely({out}_bytes >= {out}_block[CAPACITY]):"):
+        with self._nested(f"if unlikely({out}_bytes >= {out}_block[CAPACITY]):"):
             self._return_if(f"not grow(state, own, {out}_block, {out}_bytes, {len(op.outputs) > 1})")
         for x, field in zip(op.outputs, ("ADDRESS", "TWIN"), strict=False):
             self.line(f"{self.name(x)} = {self._pointer_at(f'{out}_block[{field}]', x)}")
@@ -327,7 +327,7 @@ class _FunctionWriter:
 
 
 def _allocates(block: Block) -> bool:
-    return any(op.kind in (Kind.ALLOCATE, Kind.RESERVE) for op in block.walk())
+    return any(op.kind in (Opcode.ALLOCATE, Opcode.RESERVE) for op in block.walk())
 
 
 def _literal(x: Value, number: Any = None) -> str:

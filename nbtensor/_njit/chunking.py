@@ -16,21 +16,21 @@ import numpy as np
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.analysis import aliases, depending
 from nbtensor._njit.builder import LoopBuilder
+from nbtensor._njit.dependences import Dependences, mark_promises
 from nbtensor._njit.formulas import larger, nan_larger, nan_smaller, smaller
 from nbtensor._njit.program import (
     PRIVATE,
     TRUE,
     WRITES,
     Block,
-    Kind,
     LoopInfo,
+    LoopProgram,
     Op,
-    Program,
+    Opcode,
     Value,
     constant,
 )
 from nbtensor._njit.rewriting import Rewriter, simplified
-from nbtensor._njit.sharing import Dependences, mark_promises
 
 MAX_CHUNKS = 64  # on the CPU, and so the most threads that one loop can use
 MAX_GPU_CHUNKS = 1 << 20
@@ -47,9 +47,9 @@ _COMBINERS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 
 
-def chunked(program: Program, on_gpu: bool) -> tuple[Program, dict[str, str]]:
+def chunked(program: LoopProgram, on_gpu: bool) -> tuple[LoopProgram, dict[str, str]]:
     """Return the chunked program, and why each parallel loop that stays serial does, by source line."""
-    if not any(op.kind is Kind.LOOP and op.detail.parallel is not None for op in program.body.walk()):
+    if not any(op.kind is Opcode.LOOP and op.detail.parallel is not None for op in program.body.walk()):
         return program, {}
     rewriter = _Chunking(on_gpu)
     return simplified(rewriter.program(program)), rewriter.serial
@@ -120,7 +120,7 @@ class _Chunking(PartialReductions):
 
             On a GPU its iterations are strided, so neighbouring threads take neighbouring ones.
             """
-            b.emit(Kind.WORK, [count], [])
+            b.emit(Opcode.WORK, [count], [])
             start, step = (k, chunks) if self._on_gpu else (count * k // chunks, constant(1))
             length = (count - k + chunks - 1) // chunks if self._on_gpu else count * (k + 1) // chunks - start
             loop = LoopBuilder(b, length, LoopInfo(op.detail.is_independent))
@@ -137,7 +137,7 @@ def _mark_private(body: Block) -> None:
     """Tag the accesses to arrays that are local to one iteration."""
     shared = aliases(body, [x for x in (*body.free_values(), *body.parameters) if x.alias_set])
     for op in body.walk():
-        if op.kind in (Kind.LOAD, *WRITES) and op.inputs[0] not in shared:
+        if op.kind in (Opcode.LOAD, *WRITES) and op.inputs[0] not in shared:
             op.detail = PRIVATE
 
 
@@ -152,7 +152,7 @@ def _serial_reason(loop: Op, combiners: Sequence[Any], dependences: Dependences)
             return f"`{name}` is carried between iterations, but not as a sum, product, min or max"
     varying = depending(body, body.parameters[0])
     for op in body.walk():
-        if op.kind is Kind.STORE and op.detail != PRIVATE and op.inputs[1] not in varying:
+        if op.kind is Opcode.STORE and op.detail != PRIVATE and op.inputs[1] not in varying:
             return f"its iterations write to the same elements of `{op.inputs[0].name or 'an array'}`"
     return dependences.serial_reason
 
@@ -166,7 +166,7 @@ def _combiner_of(body: Block, position: int) -> Any:
     def follows(block: Block) -> bool:
         for op in block.ops:
             own = [x in running for x in op.inputs]
-            if op.kind is Kind.LOOP:
+            if op.kind is Opcode.LOOP:
                 running.update(
                     x for x, is_own in zip(op.blocks[0].parameters[1:], own[1:], strict=True) if is_own
                 )
@@ -174,13 +174,13 @@ def _combiner_of(body: Block, position: int) -> Any:
                 return False
             if op.blocks:
                 sides = [[x in running for x in inner.results] for inner in op.blocks]
-                if op.kind is Kind.LOOP:
+                if op.kind is Opcode.LOOP:
                     sides.append(own)
                 if own[0] or sides[0] != sides[1]:
                     return False
                 running.update(x for x, is_own in zip(op.outputs, sides[0], strict=True) if is_own)
             elif any(own):
-                name = op.detail.name if op.kind is Kind.COMPUTE else ""
+                name = op.detail.name if op.kind is Opcode.COMPUTE else ""
                 if name in _COMBINERS and sum(own) == 1 and (own[0] or name not in ("subtract", "divide")):
                     combiners.add(_COMBINERS[name])
                 elif name != "where" or own != [False, True, True]:

@@ -39,8 +39,8 @@ def words_on(gpu: Gpu, words: tuple[int, ...]) -> DeviceArray:
 
 def divisor(size: int) -> tuple[int, int]:
     """What `quotient` needs to divide by `size`: its reciprocal, rounded up to 64 bits, and the exponent."""
-    shift = tuning.bits_for(size)
-    return tuning.parts(1 << 63 + shift, max(size, 1)) - (1 << 64), shift
+    shift = tuning.ceil_log2(size)
+    return tuning.ceil_div(1 << 63 + shift, max(size, 1)) - (1 << 64), shift
 
 
 @jitable
