@@ -39,10 +39,13 @@ lint: $(VENV)/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/dev-installed
-	$(BIN)/python -m tools.reference
+# Pins new public names, rewrites docs/numpy.md, and builds the site into build/site. A broken link fails it.
+docs: $(VENV)/docs-installed
+	$(BIN)/python -m tools.pins
+	$(BIN)/python -m tools.numpy_coverage
+	$(BIN)/python -m mkdocs build
 
-# Runs each notebook into build/notebooks, or with SAVE=1, in place. The last two download models of 90 and 270 MB.
+# Runs each notebook into build/notebooks, or with SAVE=1, in place. Notebooks 5 and 6 download models of 90 and 270 MB.
 notebooks: $(VENV)/notebooks-installed
 	NBTENSOR_PROGRESS=0 PATH="$(abspath $(BIN)):$$PATH" jupyter nbconvert --to notebook --execute notebooks/*.ipynb \
 		--ExecutePreprocessor.record_timing=False $(if $(SAVE),--inplace,--output-dir build/notebooks)
@@ -88,6 +91,10 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/dev-installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+$(VENV)/docs-installed: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[docs]"
 	touch $@
 
 $(VENV)/compiler-installed: $(VENV)/dev-installed

@@ -31,25 +31,27 @@ NOT_NUMERICAL = """
 
 TEXT = """# NumPy's functions
 
-What `np.name(t)` does with a tensor `t`. `make docs` builds this page by trying the calls.
+You can call NumPy's functions on a tensor, as in `np.sum(t)`, and most of them are differentiable. This page
+lists what each one does. `make docs` generates it by trying the calls.
 
 | Status | Functions | Meaning |
 |---|---|---|
 | Differentiable | {0} | Gives tensors and keeps the graph. A test checks a call against NumPy, and its \
 gradient against finite differences |
-| Native | {1} | Runs in nbtensor too, but gives no gradient. Steps such as `floor` give zeros |
+| Native | {1} | Runs in nbtensor too, but gives no gradient. Step functions such as `floor` give zeros |
 | Passed to NumPy | {2} | Runs on the tensor's memory, on the CPU only. If that would drop a gradient, it \
 raises TypeError |
 
-Names for the same thing share a row, and count once. A call with an option that nbtensor lacks, such as
+Aliases share a row, and count once. A call with an option that nbtensor lacks, such as
 `order="F"`, is passed to NumPy as well. See also [Other libraries](exchange.md#numpys-functions) and
-[Differences from NumPy](differences.md).
+[Coming from NumPy](differences.md).
 
-With a star, NumPy still serves the tensors that are untracked, on the CPU and not being traced. For the
-others, `partition` sorts fully, `polymul` keeps leading zeros, and 8-bit integers give float32, not float16.
+A star means that NumPy runs the function itself if the tensors need no gradient, are on the CPU and are not
+being traced. Otherwise nbtensor runs it, and then `partition` sorts fully, `polymul` keeps leading zeros, and
+8-bit integers give float32, not float16.
 
 The shapes within `compress`, `extract`, `piecewise`, `trim_zeros`, `union1d` and the `unique` family depend
-on values. Where a tensor decides them, [`fuse`](fusion.md) runs the function plainly, and `vmap` raises.
+on values. Where a tensor decides them, [`fuse`](fusion.md) runs the function eagerly, and `vmap` raises.
 
 ## Functions that take tensors
 
@@ -59,11 +61,11 @@ on values. Where a tensor decides them, [`fuse`](fusion.md) runs the function pl
 
 ## Functions that NumPy does not dispatch
 
-These give NumPy arrays, whatever they are passed. For a tensor, call their namesakes in `nbtensor`:
+These return NumPy arrays, whatever they are passed. To get a tensor, call the same name in `nbtensor`:
 
 {twins}
 
-These have none, so wrap the result in `nbt.asarray`:
+These have no counterpart in `nbtensor`, so wrap the result in `nbt.asarray`:
 
 {others}
 """
@@ -134,3 +136,7 @@ def page() -> str:
         twins=textwrap.fill(_listed(twins), 110),
         others=textwrap.fill(_listed([name for name in rest if name not in twins]), 110),
     )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -47,3 +47,7 @@ def breaks(line: str) -> Iterator[str]:
         yield from signatures.breaks(old, new)
     elif old or new:
         yield "it can no longer be called" if old else "it has become a function"
+
+
+if __name__ == "__main__":
+    add_new()

@@ -141,7 +141,7 @@ def test_make_docs_adds_lines_and_cannot_hide_a_break(monkeypatch):
     )
     monkeypatch.setattr(nbt, "__all__", [name for name in nbt.__all__ if name != "tile"])
     monkeypatch.setattr(nbt.cuda.device_name, "__defaults__", ("cuda:1",))
-    runpy.run_path(pins.PINNED.parents[1] / "tools/reference.py", run_name="__main__")
+    runpy.run_path(pins.PINNED.parents[1] / "tools/pins.py", run_name="__main__")
     after = written[pins.PINNED].splitlines()
     after.remove("nbtensor.cuda.device_name(device='cuda:1')")
     assert after == before
