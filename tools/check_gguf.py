@@ -1,4 +1,4 @@
-"""Convert small random Llamas to GGUF, and compare llama.cpp's tokens and logits with the reference's.
+"""Convert small random Llamas to GGUF, and compare llama.cpp's tokens and logits with `transformers`.
 
 It needs `transformers`, PyTorch, and llama.cpp's programs on the PATH.
 """
@@ -18,7 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from nbtensor._cli.main import main
 from nbtensor.io._vocabulary import LLAMA_3_WORDS
 
-TOLERANCE = 5e-3  # of the greatest logit; llama.cpp's cache is float16
+TOLERANCE = 5e-3  # relative to the largest logit; llama.cpp's cache is float16
 PROMPT = "It's 12345 o'clock,  naïve  🙂\n\n  def f(x):\treturn x**20 + 3.14; the class of the object"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 1024}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -56,6 +56,7 @@ def trained_tokenizer(steps: list[Any], like_llama_3: bool) -> PreTrainedTokeniz
 
 
 def agrees(name: str, folder: Path) -> bool:
+    """Return whether llama.cpp gives the same tokens and logits as `transformers` for one of `CASES`."""
     steps, settings = CASES[name]
     model = LlamaForCausalLM(LlamaConfig(**SIZES, **settings)).requires_grad_(False)
     for weight in model.parameters():

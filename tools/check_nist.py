@@ -4,8 +4,6 @@ The directory holds the `.dat` files of the Statistical Reference Datasets. Thei
 Each fit starts from the second starting point, and the digits that match the certified values are printed.
 """
 
-from __future__ import annotations
-
 import re
 import sys
 from pathlib import Path
@@ -19,16 +17,15 @@ NAMES = {"exp": nbt.exp, "log": nbt.log, "sin": nbt.sin, "cos": nbt.cos, "arctan
 
 
 def digits(found: np.ndarray, certified: np.ndarray) -> float:
-    """Of the worst entry. Eleven are certified."""
+    """Return the number of correct digits in the worst entry, up to the eleven that NIST certifies."""
     return float(-np.log10(max(np.abs(found / certified - 1).max(), 1e-11)))
 
 
 def fit(text: str) -> tuple[float, float]:
-    """The digits reached in the parameters, and in their standard deviations."""
+    """Fit one problem, and return the correct digits of its parameters and of their standard deviations."""
     left, right = re.findall(r"^\s+(y|log\[y\])\s*=(.*?)\+\s+e\s*$", text, re.M | re.S)[0]
-    model = compile(
-        " ".join(f"{right} - {left}".translate(str.maketrans("[]", "()")).split()), "model", "eval"
-    )
+    residual = f"{right} - {left}".replace("[", "(").replace("]", ")")
+    model = compile(" ".join(residual.split()), "model", "eval")
     _, start, certified, deviations = np.loadtxt(re.findall(r"^\s*b\d+ =(.*)", text, re.M)).T
     header, *rows = text.rpartition("Data:")[2].splitlines()
     data = dict(zip(header.split(), np.loadtxt(rows).T, strict=True))
@@ -41,8 +38,8 @@ def fit(text: str) -> tuple[float, float]:
         residuals, start, nbt.jacobian(residuals), x_scale="jac", max_nfev=10_000, **tolerances
     )
     variance = 2 * result.cost / (len(result.fun) - len(start))
-    spread = np.linalg.norm(np.linalg.inv(np.linalg.qr(result.jac, "r")), axis=1) * np.sqrt(variance)
-    return digits(result.x, certified), digits(spread, deviations)
+    standard_errors = np.linalg.norm(np.linalg.inv(np.linalg.qr(result.jac, "r")), axis=1) * np.sqrt(variance)
+    return digits(result.x, certified), digits(standard_errors, deviations)
 
 
 def main() -> None:

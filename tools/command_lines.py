@@ -13,7 +13,7 @@ SAMPLES = ("1", "0.5", "text")  # values to try on an argument that has no choic
 
 
 def lines(parser: argparse.ArgumentParser, command: str = "") -> Iterator[str]:
-    """Every command, positional argument, flag, choice and default."""
+    """Yield a line for every command, positional argument, flag, choice and default."""
     command = command or f"{PROMPT}{parser.prog}"
     groups = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
     arguments = [action for action in parser._actions if action not in groups]
@@ -38,7 +38,7 @@ def lines(parser: argparse.ArgumentParser, command: str = "") -> Iterator[str]:
 
 
 def breaks(line: str, parser: argparse.ArgumentParser) -> Iterator[str]:
-    """Why `line` no longer holds. The command is parsed, and not run."""
+    """Yield the reason why `line` no longer holds, if there is one. The command is parsed but not run."""
     if ": " in line:
         if line not in lines(parser):
             yield "this is no longer so"
@@ -54,7 +54,7 @@ def breaks(line: str, parser: argparse.ArgumentParser) -> Iterator[str]:
 
 
 def _uses(action: argparse.Action) -> Iterator[str]:
-    """The ways to write an argument: each spelling, with each choice or each sample that its type takes."""
+    """Yield each spelling of an argument, with each choice or each sample value that its type accepts."""
     if action.nargs == 0:
         yield from action.option_strings
         return

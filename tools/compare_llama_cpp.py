@@ -55,7 +55,7 @@ def write_ours(folder: Path, model: nbt.nn.Module, tokens: np.ndarray) -> None:
 
 
 def compare(folder: Path) -> bool:
-    """Whether ours is closer to float32 than Q4_K_M is, and no larger."""
+    """Return whether our file is closer to float32 than Q4_K_M is, and no larger."""
     scoring = "llama-perplexity", *CHUNKED, HELD_OUT_CHUNKS, "--kl-divergence-base", "logits"
     run(folder, *scoring, "-m", "float32.gguf", "-f", "held_out.txt")
     sizes, divergences = {name: (folder / name).stat().st_size for name in FILES}, {}

@@ -4,14 +4,13 @@ Each polynomial interpolates its function at Chebyshev nodes, which is within a 
 the best fit. The degrees are the lowest that keep the fit's error well under one ulp.
 """
 
-from __future__ import annotations
-
 import functools
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
 import mpmath as mp
+from mpmath import sqrt
 
 mp.mp.dps = 60
 TARGET = Path(__file__).parent.parent / "nbtensor/_kernels/scalar/coefficients.py"
@@ -19,7 +18,8 @@ HEADER = '''"""(float32, float64) polynomials, constant term first. Made by tool
 
 # fmt: off
 '''
-LN2, ROOT2, root = mp.log(2), mp.sqrt(2), mp.sqrt
+LN2 = mp.log(2)
+SQRT2 = sqrt(2)
 PSI_ROOT = mp.findroot(mp.digamma, 1.46)
 Curve = Callable[[mp.mpf], mp.mpf]
 
@@ -34,35 +34,39 @@ def scaled_tail(t: mp.mpf) -> mp.mpf:
     return mp.ncdf(-x) * mp.exp(x * x / 2)
 
 
-def beyond(start: float, shift: float, function: Curve) -> Curve:
-    """`function` from `start` on, in the variable that `floats.mapped` gives."""
+def mapped_tail(start: float, shift: float, function: Curve) -> Curve:
+    """Return `function` on [start, inf) as a function on [-1, 1), in the variable of `floats.mapped`."""
     return lambda t: function(2 * (start + shift) / (1 - t) - shift)
 
 
-def erfcx_rest(order: int) -> Curve:
-    def size(x: mp.mpf) -> mp.mpf:
-        return mp.factorial(order) / root(mp.pi) * mp.hyperu(mp.mpf(order + 1) / 2, 0.5, x * x)
+def erfcx_remainder(order: int) -> Curve:
+    def abs_derivative(x: mp.mpf) -> mp.mpf:
+        return mp.factorial(order) / sqrt(mp.pi) * mp.hyperu(mp.mpf(order + 1) / 2, 0.5, x * x)
 
-    return beyond(0, 4, lambda x: (size(x) * (x + 1) ** (order + 1) - size(mp.mpf(1e-70))) * (x + 4) / x)
+    return mapped_tail(
+        0,
+        4,
+        lambda x: (abs_derivative(x) * (x + 1) ** (order + 1) - abs_derivative(mp.mpf(1e-70))) * (x + 4) / x,
+    )
 
 
 def erfinv_near(u: mp.mpf) -> mp.mpf:
-    x = root(-mp.expm1(-u - 3))
+    x = sqrt(-mp.expm1(-u - 3))
     return mp.erfinv(x) / x
 
 
 def erfinv_far(v: mp.mpf) -> mp.mpf:
     w = (1 / (v + mp.mpf(0.15625)) - 1) ** 2
-    log_tail = -w - mp.log(1 + root(-mp.expm1(-w)))
-    return mp.findroot(lambda y: mp.log(mp.erfc(y)) - log_tail, root(w)) / root(w)
+    log_tail = -w - mp.log(1 + sqrt(-mp.expm1(-w)))
+    return mp.findroot(lambda y: mp.log(mp.erfc(y)) - log_tail, sqrt(w)) / sqrt(w)
 
 
-def stirling_rest(x: mp.mpf) -> mp.mpf:
+def stirling_remainder(x: mp.mpf) -> mp.mpf:
     return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
 
 
-def k_rest(order: int, z: mp.mpf) -> mp.mpf:
-    x = root(z)
+def k_remainder(order: int, z: mp.mpf) -> mp.mpf:
+    x = sqrt(z)
     return (mp.besselk(order, x) + (-1) ** order * mp.log(x / 2) * mp.besseli(order, x)) * x**order
 
 
@@ -78,21 +82,21 @@ def bessel_fits(n: int) -> list[tuple[str, str, Curve, tuple[float, float], tupl
         (
             f"I{n}_FAR",
             f"i{n}e(x) * sqrt(x), in mapped(x, 8, 0)",
-            beyond(8, 0, lambda x: mp.besseli(n, x) * mp.exp(-x) * root(x)),
+            mapped_tail(8, 0, lambda x: mp.besseli(n, x) * mp.exp(-x) * sqrt(x)),
             (-1, 1),
             (5, 22),
         ),
         (
             f"K{n}_NEAR",
             ("k0(x) + log(x / 2) * i0(x)", "(k1(x) - log(x / 2) * i1(x)) * x")[n] + ", in x**2",
-            functools.partial(k_rest, n),
+            functools.partial(k_remainder, n),
             (0, 1),
             (4, 7),
         ),
         (
             f"K{n}_FAR",
             f"k{n}e(x) * sqrt(x), in mapped(x, 1, 1)",
-            beyond(1, 1, lambda x: mp.besselk(n, x) * mp.exp(x) * root(x)),
+            mapped_tail(1, 1, lambda x: mp.besselk(n, x) * mp.exp(x) * sqrt(x)),
             (-1, 1),
             (9, 21),
         ),
@@ -105,39 +109,39 @@ FITS = [
     (
         "LOG",
         "(2 * atanh(s) - 2 * s) / s**3, in s**2",
-        lambda z: 2 * (mp.atanh(root(z)) / root(z) - 1) / z,
-        (0, ((ROOT2 - 1) / (ROOT2 + 1)) ** 2),
+        lambda z: 2 * (mp.atanh(sqrt(z)) / sqrt(z) - 1) / z,
+        (0, ((SQRT2 - 1) / (SQRT2 + 1)) ** 2),
         (2, 6),
     ),
     (
         "TANH",
         "(tanh(x) - x) / x**3, in x**2",
-        lambda z: (mp.tanh(root(z)) / root(z) - 1) / z,
+        lambda z: (mp.tanh(sqrt(z)) / sqrt(z) - 1) / z,
         (0, 0.625**2),
         (4, 10),
     ),
     (
         "SIN",
         "(sin(r) - r) / r**3, in r**2",
-        lambda z: (mp.sinc(root(z)) - 1) / z,
+        lambda z: (mp.sinc(sqrt(z)) - 1) / z,
         (0, (mp.pi / 4) ** 2),
         (2, 5),
     ),
     (
         "COS",
         "(cos(r) - 1) / r**2, in r**2",
-        lambda z: (mp.cos(root(z)) - 1) / z,
+        lambda z: (mp.cos(sqrt(z)) - 1) / z,
         (0, (mp.pi / 4) ** 2),
         (3, 6),
     ),
-    ("ERF", "erf(x) / x - 1, in x**2", lambda z: mp.erf(root(z)) / root(z) - 1, (0, 1), (6, 12)),
+    ("ERF", "erf(x) / x - 1, in x**2", lambda z: mp.erf(sqrt(z)) / sqrt(z) - 1, (0, 1), (6, 12)),
     ("ERFC", "erfc(x) * exp(x**2), in (x - 2) / (x + 2)", scaled_erfc, (-mp.mpf(1) / 3, 0.5), (6, 15)),
     ("NORMAL_TAIL", "ncdf(-x) * exp(x**2 / 2), in (x - 3) / (x + 3)", scaled_tail, (-1, 0.5), (8, 19)),
     *(
         (
             f"ERFCX{n}",
             f"(f(x) * (x + 1)**{n + 1} - f(0)) * (x + 4) / x for f = {name}, in mapped(x, 0, 4)",
-            erfcx_rest(n),
+            erfcx_remainder(n),
             (-1, 1),
             (11 + n, 23 + 2 * n),
         )
@@ -155,7 +159,7 @@ FITS = [
     (
         "STIRLING",
         "x * (lgamma(x) - Stirling's formula), in mapped(x, 1, 0.5)",
-        beyond(1, 0.5, stirling_rest),
+        mapped_tail(1, 0.5, stirling_remainder),
         (-1, 1),
         (5, 17),
     ),
@@ -169,7 +173,7 @@ FITS = [
     (
         "DIGAMMA_FAR",
         "x * (log(x) - digamma(x)), in mapped(x, 2, 1)",
-        beyond(2, 1, lambda x: x * (mp.log(x) - mp.digamma(x))),
+        mapped_tail(2, 1, lambda x: x * (mp.log(x) - mp.digamma(x))),
         (-1, 1),
         (6, 14),
     ),
@@ -179,11 +183,11 @@ FITS = [
 
 
 def nudged(function: Curve, x: mp.mpf) -> mp.mpf:
-    """mpmath also tries the ends of an interval, where some of the functions have only a limit."""
+    """Evaluate just beside `x`, since mpmath also tries points where some functions have only a limit."""
     return function(x * (1 - mp.mpf(10) ** -25) + mp.mpf(10) ** -30)
 
 
-def written(coefficients: list[mp.mpf]) -> str:
+def tuple_source(coefficients: list[mp.mpf]) -> str:
     terms = ", ".join(repr(float(c)) for c in reversed(coefficients))
     return textwrap.fill(f"({terms}),", 110, initial_indent=" " * 4, subsequent_indent=" " * 5)
 
@@ -193,7 +197,7 @@ def main() -> None:
     for name, meaning, function, interval, degrees in FITS:
         defined = functools.cache(functools.partial(nudged, function))
         fits = [mp.chebyfit(defined, interval, degree + 1) for degree in degrees]
-        blocks.append("\n".join([f"# {meaning}", f"{name} = (", *map(written, fits), ")\n"]))
+        blocks.append("\n".join([f"# {meaning}", f"{name} = (", *map(tuple_source, fits), ")\n"]))
         exact = {x: function(x) for x in mp.linspace(*interval, 102)[1:-1]}
         errors = [
             max(abs(sum(c * x**k for k, c in enumerate(fit[::-1])) - y) for x, y in exact.items())

@@ -15,9 +15,9 @@ from nbtensor._runtime.cuda import discovery
 from tools import journal
 
 LIMIT = 480  # seconds, for the probe and the stage together
-GRACE = 20  # of those, which pytest gets to print its report after it is interrupted
-OVERRAN = 124  # the exit status, as that of `timeout`
-MOST_WORKERS = 16  # each holds a CUDA context
+GRACE = 20  # seconds of the limit that are kept for pytest to print its report after an interrupt
+TIMED_OUT = 124  # the exit status that `timeout` also uses
+MAX_WORKERS = 16  # each holds a CUDA context
 
 LIBRARIES = ["tests/cuda/test_exchange.py", "tests/cuda/test_libraries.py"]
 TABLE = ["tests/cuda/test_table.py"]
@@ -39,7 +39,7 @@ def run(arguments: list[str], deadline: float) -> int:
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE)
-        return OVERRAN if isinstance(stop, subprocess.TimeoutExpired) else 128 + signal.SIGINT
+        return TIMED_OUT if isinstance(stop, subprocess.TimeoutExpired) else 128 + signal.SIGINT
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # a worker that waits for the GPU ignores an interrupt
@@ -63,19 +63,18 @@ def main() -> int:
     parser.add_argument("--limit", type=float, default=LIMIT, metavar="SECONDS", help=f"(default: {LIMIT})")
     options, others = parser.parse_known_args()
     if options.limit <= GRACE:
-        parser.error(f"--limit must be over {GRACE}, as so many seconds are kept for the report")
+        parser.error(f"--limit must be over {GRACE}, since that many seconds are kept for the report")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     # `-n auto` would count physical cores only. Benchmarks need the GPU to themselves.
-    workers = ["-n", str(min(thread_count.available_cores(), MOST_WORKERS)), "--dist=worksteal"]
-    workers += ["-p", "no:benchmark"]  # some of whose versions warn of any workers, which is an error here
+    workers = ["-n", str(min(thread_count.available_cores(), MAX_WORKERS)), "--dist=worksteal"]
+    workers += ["-p", "no:benchmark"]  # some versions warn about workers, and warnings are errors here
     arguments = [*STAGES[options.stage], *([] if options.stage == "benchmarks" else workers), *others]
     start = time.monotonic()
     deadline = start + options.limit
     status = run(["-X", "faulthandler", "-m", "tools.gpu_probe"], deadline) or run_tests(arguments, deadline)
-    ending = {0: "ended with no failure", OVERRAN: "ran out of time"}.get(
-        status, f"failed with status {status}"
-    )
+    endings = {0: "ended with no failure", TIMED_OUT: "ran out of time"}
+    ending = endings.get(status, f"failed with status {status}")
     print(f"Stage {options.stage} {ending} after {time.monotonic() - start:.0f} s.")
     if discovery.is_simulated():
         print("This ran on the simulator, not on a GPU.")

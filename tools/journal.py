@@ -7,7 +7,10 @@ from typing import Any
 
 import pytest
 
-MOST_MESSAGES, MOST_TESTS, MESSAGE_LENGTH = 20, 3, 200  # one fault on a GPU can fail every later test
+# One fault on a GPU can fail every later test, so the summary is capped.
+MAX_MESSAGES = 20
+MAX_TESTS = 3  # listed for each message
+MESSAGE_LENGTH = 200
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,7 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class Journal:
-    """Each line is JSON: the state that some tests have reached, those tests, and a message."""
+    """Appends lines of JSON to a file. Each has a state, the tests that have reached it, and a message."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,7 +58,7 @@ def _message(cause: Any) -> str:
 
 
 def summary(path: Path) -> str:
-    """The tests that did not pass, grouped by message, and then the count in each state."""
+    """List the tests that did not pass, grouped by message, and then count the tests in each state."""
     latest: dict[str, tuple[str, str]] = {}
     for line in path.read_text().split("\n")[:-1]:  # the last is empty, or was cut short
         state, tests, message = json.loads(line)
@@ -66,11 +69,11 @@ def summary(path: Path) -> str:
     lines = []
     for state in ("skipped", "failed", "unfinished"):
         messages = [message for reached, message in groups if reached == state]
-        for message in messages[:MOST_MESSAGES]:
+        for message in messages[:MAX_MESSAGES]:
             tests = groups[state, message]
-            lines += [f"{len(tests)} {state}: {message}".rstrip(), *(f"    {t}" for t in tests[:MOST_TESTS])]
-        if len(messages) > MOST_MESSAGES:
-            lines.append(f"Others {state} with {len(messages) - MOST_MESSAGES} more messages.")
+            lines += [f"{len(tests)} {state}: {message}".rstrip(), *(f"    {t}" for t in tests[:MAX_TESTS])]
+        if len(messages) > MAX_MESSAGES:
+            lines.append(f"Others {state} with {len(messages) - MAX_MESSAGES} more messages.")
     counts = collections.Counter(state for state, _ in latest.values())
     total = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
     return "\n".join([*lines, total or "No test was collected."])

@@ -1,7 +1,8 @@
 """A call of each of NumPy's functions that has a derivative, as evidence for `numpy_coverage`.
 
-Each takes the function and `MATRIX`, as an array or a tensor. Steps such as `floor` have none, since their
-gradient of zero would show nothing. Where NumPy leaves signs or an order open, the call removes them.
+Each call takes the function and `MATRIX`, as an array or a tensor. Step functions such as `floor` have no
+call, since their gradient of zero would show nothing. Where NumPy leaves a sign or an order unspecified, the
+call normalizes it.
 """
 
 from collections.abc import Callable
@@ -9,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-# From 0 to 1, with no ties, and with real eigenvalues that are well apart.
+# Its values are distinct and between 0 and 1, and its eigenvalues are real and well separated.
 MATRIX = np.array([[0.93, 0.12, 0.27], [0.21, 0.68, 0.16], [0.35, 0.08, 0.44]])
 MASK = MATRIX > 0.3
 
 
-def _writing(call: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that changes its first argument."""
+def _in_place(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Adapt the call of a function that works in place, so that it returns the array that was written."""
 
     def written(f: Any, x: Any) -> Any:
         call(f, square := x * x, x)
@@ -68,10 +69,10 @@ _GROUPS = {
     "choose": lambda f, x: f([2, 0, 1], x),
     "clip": lambda f, x: f(x, 0.2, 0.5),
     "compress": lambda f, x: f([True, False, True], x, 1),
-    "copyto": _writing(lambda f, out, x: f(out, x[0], where=MASK)),
+    "copyto": _in_place(lambda f, out, x: f(out, x[0], where=MASK)),
     "einsum": lambda f, x: f("ij,kj", x, x),
     "extract": lambda f, x: f(MASK, x),
-    "fill_diagonal": _writing(lambda f, out, x: f(out, x[0])),
+    "fill_diagonal": _in_place(lambda f, out, x: f(out, x[0])),
     "full_like": lambda f, x: f(x, x[0]),
     "heaviside": lambda f, x: f([-1.0, 0.0, 1.0], x),
     "histogram": lambda f, x: f(MATRIX, [0.0, 0.3, 1.0], weights=x),
@@ -81,11 +82,10 @@ _GROUPS = {
     "nextafter": lambda f, x: f(x, 2.0),
     "partition": lambda f, x: f(x, 1)[:, 1],
     "piecewise": lambda f, x: f(x, [MASK], [np.sin, np.square]),
-    "place": _writing(lambda f, out, x: f(out, MASK, x[0])),
     "polyfit": lambda f, x: f(x[0], x[1], 1),
-    "put": _writing(lambda f, out, x: f(out, [7, 0, 2], x[0])),
-    "put_along_axis": _writing(lambda f, out, x: f(out, np.array([[2, 0, 1]]), x[0], 0)),
-    "place putmask": _writing(lambda f, out, x: f(out, MASK, x[0])),
+    "put": _in_place(lambda f, out, x: f(out, [7, 0, 2], x[0])),
+    "put_along_axis": _in_place(lambda f, out, x: f(out, np.array([[2, 0, 1]]), x[0], 0)),
+    "place putmask": _in_place(lambda f, out, x: f(out, MASK, x[0])),
     "select": lambda f, x: f([MASK, MASK.T], [x, x * x]),
     "take": lambda f, x: f(x, [4, 0, 4]),
     "take_along_axis": lambda f, x: f(x, np.array([[2], [0], [1]]), 1),
@@ -106,6 +106,6 @@ CALLS = {name: call for names, call in _GROUPS.items() for name in names.split()
 
 
 def inexact_parts(result: Any) -> list[Any]:
-    """The float and complex arrays or tensors in it."""
+    """Return the float and complex arrays or tensors in a result, which may be a list or a tuple."""
     parts = result if isinstance(result, list | tuple) else [result]
     return [part for part in parts if part.dtype.kind in "fc"]

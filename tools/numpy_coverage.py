@@ -1,4 +1,4 @@
-"""The page that says what each of NumPy's numerical functions does with tensors."""
+"""Write docs/numpy.md, which says what each of NumPy's numerical functions does with tensors."""
 
 import inspect
 import operator
@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "numpy.md"
 MODULES = {"": np, "fft.": np.fft, "linalg.": np.linalg, "lib.stride_tricks.": np.lib.stride_tricks}
 DIFFERENTIABLE, NATIVE, PASSED = "Differentiable", "Native", "Passed to NumPy"
 
-# Those about text, files, dates, dtypes and memory, and what NumPy 2.5 has dropped.
+# Functions for text, files, dates, dtypes and memory, and those that NumPy 2.5 has dropped.
 NOT_NUMERICAL = """
     array2string array_repr array_str base_repr binary_repr broadcast_shapes busday_count busday_offset
     can_cast common_type datetime_as_string datetime_data einsum_path format_float_positional
@@ -84,7 +84,7 @@ def dispatches(function: Any) -> bool:
 
 
 def gives_gradient(name: str) -> bool:
-    """Whether one comes back through its call in `CALLS`."""
+    """Return whether a nonzero gradient flows through the function's call in `CALLS`."""
     x = nbt.Tensor(MATRIX, requires_grad=True)
     try:
         parts = inexact_parts(CALLS[name](operator.attrgetter(name)(np), x))
@@ -94,7 +94,7 @@ def gives_gradient(name: str) -> bool:
 
 
 def synonyms() -> list[list[str]]:
-    """The names that dispatch, grouped by the function that serves them."""
+    """Return the names that NumPy dispatches, grouped by the function that implements them."""
     groups: dict[Any, list[str]] = {}
     for name, function in functions():
         if dispatches(function):
@@ -109,7 +109,7 @@ def status(names: list[str]) -> str:
 
 
 def namesakes(names: list[str]) -> list[str]:
-    """Those that nbtensor has too, as it spells them."""
+    """Return the names that nbtensor exports too, in its own spelling."""
     own = [name.removeprefix("lib.stride_tricks.") for name in names]
     homes = [getattr(nbt, name.rpartition(".")[0], nbt) for name in own]
     return [name for name, home in zip(own, homes, strict=True) if name.rpartition(".")[2] in home.__all__]
@@ -117,7 +117,8 @@ def namesakes(names: list[str]) -> list[str]:
 
 def row(names: list[str], found: str) -> str:
     ours = TABLE.get(operator.attrgetter(names[0])(np))
-    star = "*" * (found != PASSED and (ours is None or hasattr(ours, "defers")))
+    numpy_may_run_it = ours is None or hasattr(ours, "defers")
+    star = "*" if found != PASSED and numpy_may_run_it else ""
     return f"| {_listed(names)} | {found}{star} | {_listed(namesakes(names))} |"
 
 

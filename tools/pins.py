@@ -1,4 +1,7 @@
-"""The pinned names, signatures and command lines. Lines are added to the file, and never changed."""
+"""Check and extend tests/public_api.txt, which pins the public names, signatures and command lines.
+
+`python -m tools.pins` adds what has become public. It never changes or removes a line.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +31,7 @@ def add_new() -> None:
 
 
 def broken() -> list[str]:
-    """Each pinned line that no longer holds, with the reason."""
+    """Return each pinned line that no longer holds, with the reason."""
     return [f"{line}: {reason}" for line in pinned() for reason in breaks(line)]
 
 

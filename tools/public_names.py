@@ -20,9 +20,11 @@ def is_ours(value: Any) -> bool:
 
 
 def members(module: str) -> Iterator[tuple[str, Any]]:
-    """What it exports, and the attributes that each class does not inherit from a public one."""
-    for name in sorted(getattr(owner := importlib.import_module(module), "__all__", [])):
-        yield name, (value := getattr(owner, name))
+    """Yield a module's exports, and the attributes that its classes do not inherit from a public class."""
+    owner = importlib.import_module(module)
+    for name in sorted(getattr(owner, "__all__", [])):
+        value = getattr(owner, name)
+        yield name, value
         if inspect.isclass(value) and is_ours(value):
             exported = {*owner.__all__, *nbtensor.__all__}
             bases = [base for base in value.__mro__[1:] if not is_ours(base) or base.__name__ in exported]
@@ -32,7 +34,7 @@ def members(module: str) -> Iterator[tuple[str, Any]]:
 
 
 def parameters(value: Any) -> str:
-    """With no annotations."""
+    """Return the signature without annotations, or "" if `value` is not a callable of ours."""
     if not callable(value) or not is_ours(value) or (inspect.isclass(value) and issubclass(value, Exception)):
         return ""
     bare = [
@@ -44,7 +46,7 @@ def parameters(value: Any) -> str:
 
 
 def find(name: str) -> Any:
-    """The value of a dotted name, which may be inherited. Raises AttributeError unless it is exported."""
+    """Return the value of a dotted name, which may be inherited. Raise AttributeError if it is not public."""
     parts = name.split(".")
     for cut in range(len(parts) - 1, 0, -1):
         try:

@@ -38,7 +38,7 @@ def parse(text: str) -> Signature:
 
 
 def breaks(old_text: str, new_text: str) -> Iterator[str]:
-    """Each way in which a call may fail or change its meaning.
+    """Yield each way in which a call may fail or change its meaning.
 
     `*args` and `**kwargs` do not stand in for a named parameter, since they would hide any later break.
     """

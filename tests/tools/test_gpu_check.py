@@ -31,7 +31,7 @@ def bare(tmp_path):
     return run
 
 
-def test_the_stages_share_out_every_gpu_test_and_all_can_be_collected(bare):
+def test_the_stages_partition_the_gpu_tests_and_all_can_be_collected(bare):
     def collected(*arguments):
         done = bare(sys.executable, "-m", "pytest", "--collect-only", "-q", "-n0", *arguments)
         assert done.returncode == 0, done.stdout
@@ -101,7 +101,7 @@ def test_a_stage_that_hangs_is_killed_and_still_reports(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(subprocess.Popen, "wait", expire_once_stuck)
-    assert gpu_stages.run_tests([], deadline=0) == gpu_stages.OVERRAN
+    assert gpu_stages.run_tests([], deadline=0) == gpu_stages.TIMED_OUT
     assert capfd.readouterr().out.splitlines()[-8:] == [
         "1 skipped: Skipped: no card",
         "    test_stage.py::test_skipped",

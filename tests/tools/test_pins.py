@@ -65,7 +65,7 @@ ARGUMENTS = {
 
 
 def parser(changes, command="pack"):
-    """With `ARGUMENTS`, but for those that `changes` replaces, adds, or sets to None."""
+    """Return a parser of `ARGUMENTS`, which `changes` replaces, adds to, or removes by a value of None."""
     outer = argparse.ArgumentParser(prog="tool")
     inner = outer.add_subparsers(required=True).add_parser(command)
     for names, options in (ARGUMENTS | changes).items():
