@@ -1,4 +1,4 @@
-"""The page that says what each of NumPy's numerical functions does with tensors."""
+"""Write docs/numpy.md, which says what each of NumPy's numerical functions does with tensors."""
 
 import inspect
 import operator
@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "numpy.md"
 MODULES = {"": np, "fft.": np.fft, "linalg.": np.linalg, "lib.stride_tricks.": np.lib.stride_tricks}
 DIFFERENTIABLE, NATIVE, PASSED = "Differentiable", "Native", "Passed to NumPy"
 
-# Those about text, files, dates, dtypes and memory, and what NumPy 2.5 has dropped.
+# Functions for text, files, dates, dtypes and memory, and those that NumPy 2.5 has dropped.
 NOT_NUMERICAL = """
     array2string array_repr array_str base_repr binary_repr broadcast_shapes busday_count busday_offset
     can_cast common_type datetime_as_string datetime_data einsum_path format_float_positional
@@ -31,25 +31,27 @@ NOT_NUMERICAL = """
 
 TEXT = """# NumPy's functions
 
-What `np.name(t)` does with a tensor `t`. `make docs` builds this page by trying the calls.
+You can call NumPy's functions on a tensor, as in `np.sum(t)`, and most of them are differentiable. This page
+lists what each one does. `make docs` generates it by trying the calls.
 
 | Status | Functions | Meaning |
 |---|---|---|
 | Differentiable | {0} | Gives tensors and keeps the graph. A test checks a call against NumPy, and its \
 gradient against finite differences |
-| Native | {1} | Runs in nbtensor too, but gives no gradient. Steps such as `floor` give zeros |
+| Native | {1} | Runs in nbtensor too, but gives no gradient. Step functions such as `floor` give zeros |
 | Passed to NumPy | {2} | Runs on the tensor's memory, on the CPU only. If that would drop a gradient, it \
 raises TypeError |
 
-Names for the same thing share a row, and count once. A call with an option that nbtensor lacks, such as
+Aliases share a row, and count once. A call with an option that nbtensor lacks, such as
 `order="F"`, is passed to NumPy as well. See also [Other libraries](exchange.md#numpys-functions) and
-[Differences from NumPy](differences.md).
+[Coming from NumPy](differences.md).
 
-With a star, NumPy still serves the tensors that are untracked, on the CPU and not being traced. For the
-others, `partition` sorts fully, `polymul` keeps leading zeros, and 8-bit integers give float32, not float16.
+A star means that NumPy runs the function itself if the tensors need no gradient, are on the CPU and are not
+being traced. Otherwise nbtensor runs it, and then `partition` sorts fully, `polymul` keeps leading zeros, and
+8-bit integers give float32, not float16.
 
 The shapes within `compress`, `extract`, `piecewise`, `trim_zeros`, `union1d` and the `unique` family depend
-on values. Where a tensor decides them, [`fuse`](fusion.md) runs the function plainly, and `vmap` raises.
+on values. Where a tensor decides them, [`fuse`](fusion.md) runs the function eagerly, and `vmap` raises.
 
 ## Functions that take tensors
 
@@ -59,11 +61,11 @@ on values. Where a tensor decides them, [`fuse`](fusion.md) runs the function pl
 
 ## Functions that NumPy does not dispatch
 
-These give NumPy arrays, whatever they are passed. For a tensor, call their namesakes in `nbtensor`:
+These return NumPy arrays, whatever they are passed. To get a tensor, call the same name in `nbtensor`:
 
 {twins}
 
-These have none, so wrap the result in `nbt.asarray`:
+These have no counterpart in `nbtensor`, so wrap the result in `nbt.asarray`:
 
 {others}
 """
@@ -82,7 +84,7 @@ def dispatches(function: Any) -> bool:
 
 
 def gives_gradient(name: str) -> bool:
-    """Whether one comes back through its call in `CALLS`."""
+    """Return whether a nonzero gradient flows through the function's call in `CALLS`."""
     x = nbt.Tensor(MATRIX, requires_grad=True)
     try:
         parts = inexact_parts(CALLS[name](operator.attrgetter(name)(np), x))
@@ -92,7 +94,7 @@ def gives_gradient(name: str) -> bool:
 
 
 def synonyms() -> list[list[str]]:
-    """The names that dispatch, grouped by the function that serves them."""
+    """Return the names that NumPy dispatches, grouped by the function that implements them."""
     groups: dict[Any, list[str]] = {}
     for name, function in functions():
         if dispatches(function):
@@ -107,7 +109,7 @@ def status(names: list[str]) -> str:
 
 
 def namesakes(names: list[str]) -> list[str]:
-    """Those that nbtensor has too, as it spells them."""
+    """Return the names that nbtensor exports too, in its own spelling."""
     own = [name.removeprefix("lib.stride_tricks.") for name in names]
     homes = [getattr(nbt, name.rpartition(".")[0], nbt) for name in own]
     return [name for name, home in zip(own, homes, strict=True) if name.rpartition(".")[2] in home.__all__]
@@ -115,7 +117,8 @@ def namesakes(names: list[str]) -> list[str]:
 
 def row(names: list[str], found: str) -> str:
     ours = TABLE.get(operator.attrgetter(names[0])(np))
-    star = "*" * (found != PASSED and (ours is None or hasattr(ours, "defers")))
+    numpy_may_run_it = ours is None or hasattr(ours, "defers")
+    star = "*" if found != PASSED and numpy_may_run_it else ""
     return f"| {_listed(names)} | {found}{star} | {_listed(namesakes(names))} |"
 
 
@@ -134,3 +137,7 @@ def page() -> str:
         twins=textwrap.fill(_listed(twins), 110),
         others=textwrap.fill(_listed([name for name in rest if name not in twins]), 110),
     )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
