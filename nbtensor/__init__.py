@@ -9,6 +9,7 @@ from math import nan as nan
 from math import pi as pi
 
 from nbtensor._base import dtypes as _dtypes
+from nbtensor._base import old_names as _old_names
 from nbtensor._base.critical_sections import imported as _imported
 from nbtensor._base.diagnostics import FormatWarning as FormatWarning
 from nbtensor._base.diagnostics import GradientWarning as GradientWarning
@@ -364,3 +365,4 @@ if not _typing.TYPE_CHECKING:
 
 
 _hint_module(globals())
+_old_names.add_removed_modules()

@@ -1,13 +1,17 @@
 """The two promises: what is pinned keeps working, and a file of each format version keeps opening."""
 
 import hashlib
+import pickle
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import safetensors
 
 import nbtensor as nbt
 from nbtensor.io import _native
-from tests.checks import ROOT
+from tests.checks import ROOT, assert_same
 from tools import pins
 
 # The SHA-256 of the file that is kept for each format version, so that none is written again.
@@ -20,6 +24,31 @@ def test_every_pinned_name_call_and_command_line_is_still_accepted():
 
 def test_everything_public_is_pinned():
     assert set(pins.current()) - set(pins.pinned()) == set(), "run `make docs`"
+
+
+def test_pickles_of_the_first_release_load():
+    """The file has a pickle of each kind of object, and one of every public function and class."""
+    kept = pickle.loads((ROOT / "tests/io/release_1.pickle").read_bytes())
+    found = {name: pickle.loads(data) for name, data in kept.items()}
+    x = np.arange(64, dtype=np.float32).reshape(2, 32)
+    assert_same(found["tensor"], x)
+    assert found["leaf"].grad.tolist() == [2, 4]
+    assert found["nearest"].indices.tolist() == [[1], [1]]
+    assert found["eigh"].eigenvalues.shape == (2,)
+    assert found["model"](x).shape == (2, 2)
+    assert found["fused"](nbt.zeros(())).item() == 1
+    assert abs(nbt.quant.dequantize(found["quantized"]) - x).max() < 0.3
+    assert found["generator"].random().item() == nbt.random.default_rng(1).random().item()
+    model, optimizer = found["adam"]
+    before = model.bias.detach().copy()
+    optimizer.step()
+    assert (model.bias < before).all()
+    assert {nbt.linspace, nbt.hessian, nbt.nearest, nbt.nn.functional.mse_loss} < set(found["every"])
+
+
+def test_an_old_pickle_loads_before_nbtensor_is_imported():
+    code = "import pickle; print(pickle.loads(b'cnbtensor._fusion.replay\\nfuse\\n.').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "fuse"
 
 
 @pytest.mark.parametrize("version", sorted({*KEPT_FILES, *range(1, _native.VERSION + 1)}))

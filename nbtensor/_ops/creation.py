@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nbtensor._base import devices, dtypes, shapes
+from nbtensor._base import devices, dtypes, old_names, shapes
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._core import targets
 from nbtensor._core.mode import TRACE, current_mode
@@ -316,3 +316,6 @@ def _number(value: Any, op: str) -> Any:
     if x.ndim or is_tracked(x):
         raise TypeError(f"{op}: bounds must be plain numbers; scale and shift the result instead")
     return x.item()
+
+
+old_names.forward(globals(), {"_ops.spacing": ("linspace",)})

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from nbtensor._base import dtypes
+from nbtensor._base import dtypes, old_names
 from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.shapes import Shape
 from nbtensor._core.apply import apply, check, raiser
@@ -242,3 +242,8 @@ def svdvals(x: TensorLike, /) -> Tensor:
     if is_recording() and is_tracked(a):
         return svd(x, full_matrices=False).S
     return in_precision_of(x, apply(_SVDVALS, a))
+
+
+old_names.forward(
+    globals(), {"_ops.cholesky": ("cholesky",), "_ops.eigen": ("Eigen", "eig", "eigh", "eigvals", "eigvalsh")}
+)

@@ -20,7 +20,9 @@ NUMPY, SCIPY = "numpy._core._multiarray_umath", "scipy.linalg.cython_blas"
 _original_pid = os.getpid()
 _lock = threading.RLock()
 _borrowers: set[object] = set()  # a token for each call in progress
-_saved_counts: list[tuple[Any, int]] = []  # each library, with its thread count before the limit
+_saved_counts: dict[
+    str, tuple[Any, int]
+] = {}  # by path: each library, with its thread count before the limit
 
 
 def with_one_thread(work: Callable[[int], Any]) -> Any:
@@ -35,16 +37,13 @@ def with_one_thread(work: Callable[[int], Any]) -> Any:
         with _lock:
             _borrowers.add(token)
             callers = [name for name in (NUMPY, SCIPY) if name in sys.modules]
-            if len(_borrowers) == 1:
-                libraries = [x for name in callers for x in _called_by(name) if _has_global_count(x)]
-                _saved_counts[:] = [(library, library.get_num_threads() or 1) for library in libraries]
-                for library, _ in _saved_counts:
+            # SciPy's library may have loaded since another thread's call began.
+            for library in [x for name in callers for x in _called_by(name) if _has_global_count(x)]:
+                if library.filepath not in _saved_counts:
+                    _saved_counts[library.filepath] = library, library.get_num_threads() or 1
                     _limit(library, 1)
-        result = work(
-            min(threads for _, threads in _saved_counts)
-            if _saved_counts and all(map(can_limit, callers))
-            else 1
-        )
+            counts = [threads for _, threads in _saved_counts.values()]
+        result = work(min(counts) if counts and all(map(can_limit, callers)) else 1)
         _restore(token)
         return result
     except BaseException:  # such as Ctrl-C, which may have interrupted the restoring
@@ -55,7 +54,7 @@ def with_one_thread(work: Callable[[int], Any]) -> Any:
 def _restore(token: object) -> None:
     with _lock:
         if _borrowers == {token}:
-            for library, threads in _saved_counts:
+            for library, threads in _saved_counts.values():
                 _limit(library, threads)
             _saved_counts.clear()
         _borrowers.discard(token)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from nbtensor._base import dtypes, shapes
+from nbtensor._base import dtypes, old_names, shapes
 from nbtensor._ops.creation import ones_like
 from nbtensor._tensor import Tensor
 from nbtensor.autograd._evaluation import Evaluation
@@ -153,3 +153,6 @@ def _gradient(evaluation: Evaluation, arranged: Function) -> Any:
     if not dtypes.is_float(out.dtype):
         raise RuntimeError(f"{evaluation.op}: the result must be a real float, not {out.dtype}")
     return arranged(evaluation.pull_back([ones_like(out)]))
+
+
+old_names.forward(globals(), {"_control.jacobians": ("hessian", "jacobian")})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbtensor._base import dtypes
+from nbtensor._base import dtypes, old_names
 from nbtensor._core.state import TensorLike
 from nbtensor._ops.arithmetic import sqrt
 from nbtensor._ops.comparison import isfinite
@@ -150,3 +150,6 @@ def _widened(x: Tensor) -> tuple[dtypes.DType, Tensor]:
     """Return the dtype of the result, and `x` cast to the dtype of the arithmetic."""
     dtype = dtypes.floating(x.dtype)
     return dtype, x.astype(dtypes.computed(dtype), copy=False)
+
+
+old_names.forward(globals(), {"ragged._extremes": ("segment_argmax", "segment_max")})
