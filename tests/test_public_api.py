@@ -43,7 +43,7 @@ def test_pickles_of_the_first_release_load():
     before = model.bias.detach().copy()
     optimizer.step()
     assert (model.bias < before).all()
-    assert {nbt.linspace, nbt.hessian, nbt.nearest, nbt.nn.functional.mse_loss} < set(found["every"])
+    assert {nbt.linalg.eig, nbt.hessian, nbt.nearest, nbt.nn.functional.mse_loss} < set(found["every"])
 
 
 def test_an_old_pickle_loads_before_nbtensor_is_imported():

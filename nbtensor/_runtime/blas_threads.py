@@ -22,7 +22,7 @@ _lock = threading.RLock()
 _borrowers: set[object] = set()  # a token for each call in progress
 _saved_counts: dict[
     str, tuple[Any, int]
-] = {}  # by path: each library, with its thread count before the limit
+] = {}  # by path: each library, with its earlier thread count
 
 
 def with_one_thread(work: Callable[[int], Any]) -> Any:
