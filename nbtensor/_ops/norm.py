@@ -126,9 +126,11 @@ def _normalize(x: Expr, order: float) -> Expr:
         unit = mapped("x * y", x, reciprocal, dtype=dtypes.computed(x.dtype), working=float64)
         return converted(unit, x.dtype)
     if order == 2:
-        scaled = mapped("x * y", x, extremum_of(_magnitudes(x), finish=_SAFE_SCALE))
+        scale = extremum_of(_magnitudes(x), finish=_SAFE_SCALE)
+        scaled = mapped("x * y", x, scale)
         divisor = _sum_of_squares(scaled, "select(x == 0, 1.0, select(x < math.inf, math.sqrt(x), math.nan))")
-        return mapped("x / y", scaled, divisor)
+        # Scale up before the division and down after it, so that a small element does not underflow early.
+        return mapped("x * select(y > 1, y, 1.0) / z * select(y < 1, y, 1.0)", x, scale, divisor)
     # The two selects serve an infinite order, where the power of 1 would be NaN, and the root of NaN 1.
     maximum = extremum_of(_magnitudes(x))
     power = "select(abs(x) == y, y / y, ratio_power(abs(x) / y, z))"

@@ -160,6 +160,12 @@ def test_norms_neither_overflow_nor_underflow(dtype, size, order):
     assert_as_on_cpu(norms, x, ulps=4, scale=0)
 
 
+def test_normalize_keeps_a_small_element_beside_a_huge_one():
+    x = np.array([[1e150, 1e-150], [1e-125, 1e-320]])
+    for normalize in (nbt.normalize, nbt.fuse(lambda x: nbt.normalize(x))):
+        np.testing.assert_allclose(fetched(normalize(dense(x))), x / x[:, :1], rtol=1e-15)
+
+
 def test_softmax_of_infinities():
     x = np.array([[-np.inf, 0, 1], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1]], np.float32)
     assert_as_on_cpu(lambda x: (x.softmax(), x.log_softmax(), x.logsumexp(1)), x, ulps=4)
