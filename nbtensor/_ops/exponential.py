@@ -32,7 +32,7 @@ _EXP = Elementwise(
     np.exp,
     lambda g, out: chain(g, out),
     shortcut=Shortcut("exp_when_normal(x)", "exp_is_normal(x)"),
-    unvectorized="math.exp(x) if rarely(not exp_is_normal(x)) else exp_when_normal(x)",
+    unvectorized="math.exp(x) if unlikely(not exp_is_normal(x)) else exp_when_normal(x)",
 )
 
 

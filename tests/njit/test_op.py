@@ -296,3 +296,13 @@ def test_threads_share_one_function():
     inputs = RANDOM.normal(size=(16, 20_000))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_same([*pool.map(gradient, inputs)], [*map(gradient, inputs)])
+
+
+@pytest.mark.parametrize("x", [0.5, 800.0])
+def test_exp_in_a_loop_that_cannot_be_vectorized(x):
+    def iterate(x, steps):
+        for _ in range(steps):
+            x = np.exp(-x)
+        return x
+
+    assert float(nbt.njit(iterate)(x, 3)) == pytest.approx(iterate(x, 3))
