@@ -58,7 +58,7 @@ class CompiledBackward:
         }
 
         def is_residual(x: Symbol) -> bool:
-            """Inputs, writes, products, calls and reductions are saved. Cheap fusible ops are recomputed."""
+            """Inputs, writes, products, calls and reductions are saved. Other ops are recomputed."""
             if x.kind is Kind.VIEW:  # copied if its input has gaps, which other tensors may write to
                 return x.inputs[0] in spans and x.inputs[0].size > spans[x.inputs[0]].array.size
             return x.kind not in (Kind.CONSTANT, Kind.EMPTY, *FUSIBLE) or (

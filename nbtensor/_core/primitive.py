@@ -13,7 +13,7 @@ Rule: TypeAlias = Callable[..., Any]
 """A vector-Jacobian product: it takes the result's cotangent, and returns one input's.
 
 It is written in tensor ops, so it can be differentiated itself. It returns a tensor, which may still be
-broadcast, or a `IndexedCotangent`. It must be linear in the cotangent, since forward mode is
+broadcast, or an `IndexedCotangent`. It must be linear in the cotangent, since forward mode is
 derived from it.
 
 Its other parameters name what it needs, and nothing else is saved: an input, an option, `out`, `shapes` (of

@@ -6,7 +6,7 @@ would be::
     @Definition
     def _root_mean_square(x: Expr) -> Expr:
         squares = mapped("x * x", x, working=float64)
-        return sum_of(squares, "math.sqrt(x / y)", x.dtype, parameter=lambda count: count)
+        return sum_of(squares, "math.sqrt(x / y)", dtypes.averaged(x.dtype), parameter=lambda count: count)
 
 A trace adds each expression to its graph. For eager code the expressions become a `Recipe`: elementwise ones
 are inlined into the folds that read them, so nothing of the input's size is stored but the result.

@@ -46,7 +46,7 @@ class Elementwise:
         The derivative rule for each operand, or None for one that has no gradient.
     signature
         Maps the operands' kinds to the dtypes that they are computed in, followed by the result's dtype.
-        The default is that of `ufunc`.
+        The default is that of `ufunc`, so it is required unless that is a NumPy ufunc.
     takes_complex
         The default expression also holds for complex numbers. Otherwise they need one under the kind "c".
     widens
@@ -96,6 +96,8 @@ class Elementwise:
         self.numpy_first, self.unvectorized, self.cheap = numpy_first, unvectorized, cheap
         self.operator, self.memory_bound = operator, memory_bound or operator is not None
         self._on_numbers, self._operand_count = on_numbers, len(rules)
+        if signature is None and not isinstance(ufunc, np.ufunc):
+            raise TypeError(f"{name}: an op with no NumPy ufunc needs a signature, to choose its dtypes")
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(
             name, _forward, *rules, inputs=OPERAND_NAMES, stacks=True, shape=_shape, lowering=_lowered

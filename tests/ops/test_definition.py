@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._base.dtypes import float64
+from nbtensor._base.dtypes import averaged, float64
 from nbtensor._ops.definition import Definition, constant, extremum_of, mapped, sum_of
 from nbtensor._ops.reducing import Reduction, count, with_kept_axes
 from tests.checks import assert_close, assert_same
@@ -13,7 +13,7 @@ from tests.checks import assert_close, assert_same
 @Definition
 def _root_mean_square(x):
     squares = mapped("x * x", x, working=float64)
-    return sum_of(squares, "math.sqrt(x / y)", x.dtype, parameter=lambda count: count)
+    return sum_of(squares, "math.sqrt(x / y)", averaged(x.dtype), parameter=lambda count: count)
 
 
 @Definition

@@ -149,7 +149,7 @@ def test_a_user_with_no_home_loses_only_time(monkeypatch):
 
 def test_the_least_recently_used_files_make_room(folder, monkeypatch):
     monkeypatch.setenv("NBTENSOR_CACHE_MB", "1")
-    monkeypatch.setattr(disk_cache, "_room", 0)
+    monkeypatch.setattr(disk_cache, "_bytes_until_trim", 0)
     keys = [letter * 40 for letter in "abcd"]
     for age, key in enumerate(keys[:3]):
         disk_cache.store(key, bytes(300_000))

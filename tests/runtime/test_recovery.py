@@ -65,7 +65,7 @@ def test_ctrl_c_at_any_moment_of_training_leaves_all_ambient_state_as_it_was():
 
     def state():
         counts = [library.get_num_threads() for library in libraries]
-        locks = len(critical_sections._busy), len(blas_threads._borrowers), storage._tidying.locked()
+        locks = len(critical_sections._busy), len(blas_threads._borrowers), storage._pruning.locked()
         return dict(contextvars.copy_context()), np.geterr(), signal.getsignal(signal.SIGINT), counts, locks
 
     signal.signal(signal.SIGALRM, signal.default_int_handler)
