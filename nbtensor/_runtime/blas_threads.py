@@ -20,9 +20,7 @@ NUMPY, SCIPY = "numpy._core._multiarray_umath", "scipy.linalg.cython_blas"
 _original_pid = os.getpid()
 _lock = threading.RLock()
 _borrowers: set[object] = set()  # a token for each call in progress
-_saved_counts: dict[
-    str, tuple[Any, int]
-] = {}  # by path: each library, with its earlier thread count
+_saved_counts: dict[str, tuple[Any, int]] = {}  # by path: each library, with its earlier thread count
 
 
 def with_one_thread(work: Callable[[int], Any]) -> Any:
