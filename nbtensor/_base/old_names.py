@@ -9,7 +9,7 @@ from typing import Any
 from nbtensor._base.critical_sections import imported
 
 # For each module that is gone, the names that it defined, by the module that has them now.
-REMOVED = {
+REMOVED: dict[str, dict[str, tuple[str, ...]]] = {
     "_backward": {"_reverse.backward": ("backward", "gradient", "register_hook")},
     "_fusion": {},
     "_fusion.explanation": {"_compile.explanation": ("explain",)},
