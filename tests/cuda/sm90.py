@@ -10,14 +10,15 @@ FLOAT64_ARITHMETIC = re.compile(r"^\s*(?:@\S+\s+)?(?!ld\.|st\.|mov\.|selp\.|\.re
 WIDE_TYPE = re.compile(r"'(float64|complex128|u?int(32|64))'")  # which promotes to float64
 REPORT = re.compile(r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL)
 
-# No kernel may use local memory, with three exceptions. NVIDIA's sine and cosine reduce huge angles in a local
-# array, by this table, on a path that is seldom taken.
+# No kernel may use local memory, with three exceptions. NVIDIA's sine and cosine reduce huge angles in a
+# local array, by this table, on a path that is seldom taken.
 LARGE_ANGLES = "__cudart_i2opi"
 # A kernel whose registers are limited by launch bounds may spill a few bytes in a variant that no
 # benchmark launches, such as a reduction with tags, or a row of float64 that only just fits.
 BOUNDED_SPILL = 256
 # And a loop in scalar code runs on one thread, whose registers may be fewer than the program's live values.
-SCALAR_LOOP, MOST_REGISTERS = "nest.compiled('if thread_index() == 0:", 255
+SCALAR_LOOP = "nest.compiled('if thread_index() == 0:"
+MOST_REGISTERS = 254  # of a thread's 255, since a float64 takes a pair
 
 
 class Compiled(NamedTuple):
@@ -55,9 +56,9 @@ def check(name, description, make, threads):
         kernel = assembled(code)
         assert ".local" not in code or LARGE_ANGLES in code, f"an array left its registers: {description}"
         is_bounded = ".minnctapersm" in code or threads > THREADS
-        must_spill = SCALAR_LOOP in description and kernel.registers == MOST_REGISTERS
+        must_spill = SCALAR_LOOP in description and kernel.registers >= MOST_REGISTERS
         assert must_spill or kernel.spilled <= BOUNDED_SPILL * is_bounded, (
-            f"{kernel.spilled} bytes spill: {description}"
+            f"{kernel.spilled} bytes spill, with {kernel.registers} registers: {description}"
         )
         _checked[description] = kernel
     return _checked[description]
