@@ -23,7 +23,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.io import _formats, _gguf, _gguf_writer, _native, _suffixes
 from nbtensor.io._gguf_metadata import ARCHITECTURE
 from nbtensor.io._llama import Converted
-from nbtensor.io._source import Contents, Entry, Value, map_leaves
+from nbtensor.io._source import Contents, Entry, StoredValue, map_leaves
 from nbtensor.quant._format import Format
 
 SHORTEST_ROW = 32  # a shorter last axis is taken to be a convolution kernel's
@@ -155,7 +155,7 @@ class _Report:
         self.bar.write(f"{printable(name):<{self.width}}{before:>11}{after:>11}  {remark}")
 
     def converted(self, name: str, entry: Entry, form: Format | str) -> Entry:
-        def read() -> Value:
+        def read() -> StoredValue:
             value, remark = _quantized(name, entry.read(), form, self.clip)
             if entry.stored_as:
                 remark += f" (decoded from {entry.kind})"
@@ -183,7 +183,7 @@ class _Report:
         empty_cache()  # the next tensor is seldom the same size, so cached buffers would go unused
 
 
-def _quantized(name: str, value: Value, form: Format | str, clip: Any) -> tuple[Value, str]:
+def _quantized(name: str, value: StoredValue, form: Format | str, clip: Any) -> tuple[StoredValue, str]:
     if isinstance(form, str):
         return value, f"kept: {form}"
     assert isinstance(value, Tensor)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nbtensor._compile.fusion_group import FusionGroup
 from nbtensor._graph.symbols import Kind, Symbol, base_of, window_of
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.scalar.program import Program, Step
+from nbtensor._kernels.scalar.program import Program, ScalarStep
 
 
 class Epilogue(NamedTuple):
@@ -27,7 +27,7 @@ def epilogue_of(kernel: FusionGroup, product: Symbol) -> Epilogue | None:
         return None
     ops = sorted(kernel.body, key=lambda x: x.number)
     bias = None
-    steps: list[Step] = []
+    steps: list[ScalarStep] = []
     for last, x in itertools.pairwise([product, *ops]):
         if x.kind is not Kind.MAP or (x.size, x.dtype) != (product.size, product.dtype):
             return None

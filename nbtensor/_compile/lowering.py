@@ -20,20 +20,21 @@ from nbtensor._kernels.scalar.nest import (
     Literal,
     Load,
     Memory,
+    NestValue,
     Output,
     Place,
     Repeat,
     Total,
-    Value,
 )
-from nbtensor._kernels.scalar.program import Step
+from nbtensor._kernels.scalar.program import ScalarStep
 
 # An affine index along one axis: a constant, and multiples of the nest's axes or of computed values.
-Linear: TypeAlias = tuple[int, tuple[tuple[Any, int], ...]]
-Index: TypeAlias = tuple[Linear, ...]
-Steps: TypeAlias = Generator[tuple[Symbol, Index], Any, Value]  # yields each operand, and is sent its value
+AffineIndex: TypeAlias = tuple[int, tuple[tuple[Any, int], ...]]
+Index: TypeAlias = tuple[AffineIndex, ...]
+# Lowers one symbol without recursion: it yields each operand, and is sent that operand's value.
+SymbolLowering: TypeAlias = Generator[tuple[Symbol, Index], Any, NestValue]
 
-ZERO: Linear = (0, ())
+ZERO: AffineIndex = (0, ())
 # These numbers are written into the code. Others are loaded, so that one compiled kernel serves any value.
 LITERALS = (0, 1, -1, 2, 0.5)
 
@@ -48,7 +49,7 @@ class Lowering:
         self.sizes, self.space, self._memories = dict(enumerate(space)), range(len(space)), memories
         # every value so far, by its operands, so that equal ones are shared
         self._values: dict[Any, Any] = {}
-        self._own: dict[Memory, Value] = {}  # the value that this kernel stores in each output
+        self._own: dict[Memory, NestValue] = {}  # the value that this kernel stores in each output
         self._marks = itertools.count(-1, -1)
 
     def output(self, x: Symbol, memory: Memory) -> Output:
@@ -80,7 +81,7 @@ class Lowering:
         axes = iter(self.space)
         return tuple(ZERO if size == 1 else (0, ((next(axes), 1),)) for size in shape)
 
-    def _value(self, x: Symbol, index: Index, is_root: bool = False) -> Value:
+    def _value(self, x: Symbol, index: Index, is_root: bool = False) -> NestValue:
         """Return the scalar value of `x` at `index`.
 
         A stack of generators avoids recursion on long chains.
@@ -96,7 +97,7 @@ class Lowering:
                 pending.append((use, self._define(*use, False)))
         return found  # type: ignore[return-value]
 
-    def _define(self, x: Symbol, index: Index, is_root: bool) -> Steps:
+    def _define(self, x: Symbol, index: Index, is_root: bool) -> SymbolLowering:
         base, window = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
         if base.kind is Kind.CONSTANT and base.dtype == x.dtype and (literal := literal_of(base)):
             return self._values.setdefault((x.dtype, literal), Literal(x.dtype, frozenset(), literal))
@@ -125,10 +126,10 @@ class Lowering:
             return self._step(x.detail, operands)
         return self._final(x.detail[0], operands, x.detail[1])
 
-    def _load(self, place: Place, dtype: DType) -> Value:
+    def _load(self, place: Place, dtype: DType) -> NestValue:
         return self._values.setdefault((place, dtype), Load(dtype, place.axes, place))
 
-    def _total(self, x: Symbol, index: Index) -> Steps:
+    def _total(self, x: Symbol, index: Index) -> SymbolLowering:
         """Lower a reduction to an inner loop over new axes."""
         terms, over = list(index), []
         for axis in x.detail[1]:
@@ -138,17 +139,17 @@ class Lowering:
         term = yield x.inputs[0], tuple(terms)
         return Total(x.dtype, term.axes.difference(over), term, x.detail[0], tuple(over))
 
-    def _step(self, step: Step, operands: Sequence[Value]) -> Value:
+    def _step(self, step: ScalarStep, operands: Sequence[NestValue]) -> NestValue:
         own = tuple([operands[k] for k in step.registers])
         if step.expression == "x" and step.operand_dtypes == (step.dtype,) == (own[0].dtype,):
             return own[0]
         return self._values.setdefault((step, *own), Computed(step.dtype, _axes_of(own), step, own))
 
-    def _final(self, body: ScalarLoopBody, operands: Sequence[Value], number: int) -> Value:
+    def _final(self, body: ScalarLoopBody, operands: Sequence[NestValue], number: int) -> NestValue:
         """Return the final value of variable `number` in an elementwise while loop."""
         if (key := (body, *operands)) not in self._values:
             mark, count = next(self._marks), len(body.nexts)
-            carried = [Value(x.dtype, _axes_of(operands) | {mark}) for x in operands[:count]]
+            carried = [NestValue(x.dtype, _axes_of(operands) | {mark}) for x in operands[:count]]
             registers = [*carried, *operands[count:]]
             for equation in body.equations:
                 own = [registers[k] for k in equation.registers]
@@ -177,7 +178,7 @@ def literal_of(constant: Symbol) -> str | None:
     return str(number) if is_uniform else None
 
 
-def _sum(start: int, index: Sequence[Linear], factors: Sequence[int]) -> Linear:
+def _sum(start: int, index: Sequence[AffineIndex], factors: Sequence[int]) -> AffineIndex:
     """Return the affine index `start + sum(index[k] * factors[k])`."""
     terms: dict[Any, int] = {}
     for (constant, own), factor in zip(index, factors, strict=True):
@@ -189,7 +190,7 @@ def _sum(start: int, index: Sequence[Linear], factors: Sequence[int]) -> Linear:
 
 
 def _place(
-    memory: Memory | None, window: Window, index: Sequence[Linear], keeps_picks: bool = False
+    memory: Memory | None, window: Window, index: Sequence[AffineIndex], keeps_picks: bool = False
 ) -> Place:
     offset, terms = _sum(window.offset, index, window.strides)
     strides = sorted(pair for pair in terms if type(pair[0]) is int)
@@ -198,7 +199,7 @@ def _place(
     return Place(memory, offset, tuple(strides), tuple(picks.items()))
 
 
-def _broadcast(index: Sequence[Linear], shape: Shape) -> Index:
+def _broadcast(index: Sequence[AffineIndex], shape: Shape) -> Index:
     if len(index) == len(shape) and 1 not in shape:
         return tuple(index)
     return tuple(
@@ -209,5 +210,5 @@ def _broadcast(index: Sequence[Linear], shape: Shape) -> Index:
     )
 
 
-def _axes_of(values: Sequence[Value]) -> frozenset[int]:
+def _axes_of(values: Sequence[NestValue]) -> frozenset[int]:
     return frozenset().union(*[value.axes for value in values])

@@ -28,7 +28,7 @@ from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Launch, Memory, is_transcendental
 from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
 from nbtensor._kernels.scalar.nest_writer import merged
-from nbtensor._kernels.scalar.program import Step, in_memory, loaded, spelled, stored
+from nbtensor._kernels.scalar.program import ScalarStep, in_memory, loaded, spelled, stored
 from nbtensor._runtime import executor
 
 MAX_ELEMENTS = 64  # in an unrolled value; enough for the terms of a product of 4 by 4 matrices
@@ -249,7 +249,7 @@ class _ScalarLoopWriter:
         join = functools.partial(_each, lambda a, b: self.code.value(merged(combine, x.dtype, a, b)))
         return functools.reduce(join, [rows[k, ...] for k in range(len(rows))])
 
-    def _step(self, step: Step, operands: Sequence[str], kinds: Sequence[DType]) -> str:
+    def _step(self, step: ScalarStep, operands: Sequence[str], kinds: Sequence[DType]) -> str:
         if is_cuda(self.device) or not is_for_numpy(step):
             return self.code.value(spelled(step, [*zip(operands, kinds, strict=True)], False)[0])
         lines, result = through_numpy(step, operands, 1, f"call{len(self.code)}", self._word)

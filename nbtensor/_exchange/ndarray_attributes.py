@@ -16,16 +16,16 @@ from nbtensor._ops.layout import axes_in, is_dense
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 
-class Attribute(Generic[Value]):
+class Attribute(Generic[Result]):
     """A property that an instance attribute can shadow, since programs may use these names themselves."""
 
-    def __init__(self, getter: Callable[[Tensor], Value]) -> None:
+    def __init__(self, getter: Callable[[Tensor], Result]) -> None:
         self.fget, self.__doc__ = getter, getter.__doc__
 
-    def __get__(self, x: Tensor | None, owner: type | None = None) -> Value:
+    def __get__(self, x: Tensor | None, owner: type | None = None) -> Result:
         return self if x is None else self.fget(x)  # type: ignore[return-value]
 
 

@@ -21,7 +21,7 @@ from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernel_package
 from nbtensor._graph.symbols import FUSIBLE, BodyScope, Call, Kind, Symbol, Write, ancestors, base_of
 from nbtensor._kernels.scalar.fold import Fold, accumulator
-from nbtensor._kernels.scalar.program import Program, Step, cast, formula
+from nbtensor._kernels.scalar.program import Program, ScalarStep, cast, formula
 
 # Up to this many elements, NumPy computes an op on constants while the function is traced.
 MAX_CONSTANT_FOLDED = 1 << 12
@@ -174,7 +174,9 @@ class Builder:
 
     # Arithmetic
 
-    def map(self, step: Step, operands: Sequence[Symbol], ufunc: Callable[..., Any] | None = None) -> Symbol:
+    def map(
+        self, step: ScalarStep, operands: Sequence[Symbol], ufunc: Callable[..., Any] | None = None
+    ) -> Symbol:
         """Apply `step` elementwise. If NumPy's `ufunc` for it is given, small constants are folded."""
         shape, may_be_known = operands[0].shape, ufunc is not None
         for x in operands:
@@ -429,7 +431,7 @@ def store(write: Write, device: str, target: Array, source: Array, *picks: Array
 
 
 @functools.cache
-def _renumbered(step: Step) -> Step:
+def _renumbered(step: ScalarStep) -> ScalarStep:
     """Return a program's `step` with its registers numbered from 0, so that it can stand alone."""
     return step._replace(registers=tuple(range(len(step.registers))))
 

@@ -40,7 +40,7 @@ from nbtensor._graph.sources import InputSources
 from nbtensor._graph.symbols import Kind, Symbol, ancestors
 from nbtensor._graph.try_blocks import is_within_try
 from nbtensor._kernels.layout import result_layout
-from nbtensor._kernels.scalar.program import Step
+from nbtensor._kernels.scalar.program import ScalarStep
 from nbtensor._tensor import Tensor
 
 # Up to this many elements, a value that had to be computed during tracing stays in the graph as a constant.
@@ -221,7 +221,7 @@ class TraceState:
 
     # Operations on abstract arrays, which the general path and the fast paths share
 
-    def mapped(self, step: Step, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any) -> Any:
+    def mapped(self, step: ScalarStep, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any) -> Any:
         """Apply `step` elementwise, and lay the result out as an eager op on `arrays` would.
 
         `arrays` has None in the place of a Python number.

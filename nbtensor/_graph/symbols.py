@@ -32,7 +32,7 @@ class Kind(enum.Enum):
     EMPTY = enum.auto()  # Uninitialized elements.
     IOTA = enum.auto()  # Each element is its own flat index.
     VIEW = enum.auto()  # A strided view of a dense symbol. The detail is a `Window`.
-    MAP = enum.auto()  # An elementwise op on broadcast inputs. The detail is a scalar `Step`.
+    MAP = enum.auto()  # An elementwise op on broadcast inputs. The detail is a `ScalarStep`.
     FOLD = enum.auto()  # A reduction. The detail is "add", "multiply" or "max", and the axes, which are kept.
     GATHER = enum.auto()  # Indexing by arrays of in-bounds indices. The detail is the first indexed axis.
     # One result of an elementwise loop. The detail is the loop's body and the result's number.
@@ -104,7 +104,7 @@ class Loop:
 
 
 class Equation(NamedTuple):
-    """An op within an elementwise loop. `detail` is its scalar `Step`, or the body of an inner loop."""
+    """An op within an elementwise loop. `detail` is its `ScalarStep`, or the body of an inner loop."""
 
     primitive: Any
     options: dict[str, Any]

@@ -31,7 +31,7 @@ from nbtensor._graph.builder import MAX_CONSTANT_FOLDED
 from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import FUSIBLE, Call, base_of
 from nbtensor._kernels.scalar.fold import Fold, truth_of
-from nbtensor._kernels.scalar.program import Program, Step
+from nbtensor._kernels.scalar.program import Program, ScalarStep
 from nbtensor._tensor import Tensor
 
 LARGE = 1 << 18  # elements, above which an op on a stored array prefers the library's kernel to fusion
@@ -139,7 +139,9 @@ class Trace(TraceState):
 
     # What lowerings are written in
 
-    def map(self, step: Step, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None) -> Tensor:
+    def map(
+        self, step: ScalarStep, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None
+    ) -> Tensor:
         symbols, arrays = [self.symbol_of(x) for x in operands], [x._array for x in operands]
         return wrap(self.mapped(step, symbols, arrays, ufunc), operands[0]._device)
 

@@ -18,7 +18,7 @@ from nbtensor._core.state import is_tracked
 from nbtensor._core.targets import empty
 from nbtensor._core.tracing import tracing
 from nbtensor._njit.analysis import result_shapes
-from nbtensor._njit.routine import Positions, Routine, Tape
+from nbtensor._njit.routine import ForwardSweep, Positions, Routine
 from nbtensor._tensor import Tensor
 
 # The bytes of saved values to aim for when `vmap` differentiates a group of examples. Larger groups take
@@ -41,7 +41,12 @@ def apply_routine(routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any
 
 
 def _forward(
-    _: Any, *inputs: Array, routine: Routine, numbers: tuple[Any, ...], taped: Positions, tapes: list[Tape]
+    _: Any,
+    *inputs: Array,
+    routine: Routine,
+    numbers: tuple[Any, ...],
+    taped: Positions,
+    tapes: list[ForwardSweep],
 ) -> tuple[Array, ...]:
     if not taped:
         return tuple(routine.run(inputs, numbers))
@@ -62,7 +67,7 @@ def _rule(
     positions: Positions,
     routine: Routine,
     numbers: tuple[Any, ...],
-    tapes: list[Tape],
+    tapes: list[ForwardSweep],
 ) -> Sequence[Tensor]:
     seeds = {k: x for k, x in enumerate(g) if x is not None}
     return _gradients(routine, inputs, numbers, seeds, tuple(positions), tapes if tracing() is None else [])
@@ -74,7 +79,7 @@ def _gradients(
     numbers: tuple[Any, ...],
     seeds: dict[int, Tensor],
     wanted: Positions,
-    tapes: list[Tape],
+    tapes: list[ForwardSweep],
 ) -> Sequence[Tensor]:
     """Apply the gradient op for the inputs at `wanted`.
 
@@ -97,7 +102,7 @@ def _backward(
     numbers: tuple[Any, ...],
     seeded: Positions,
     wanted: Positions,
-    tapes: list[Tape],
+    tapes: list[ForwardSweep],
     stacked: tuple[bool, ...] = (),
 ) -> tuple[Array, ...]:
     """Compute the gradients on arrays.

@@ -37,7 +37,7 @@ class CompiledGradient(NamedTuple):
     seeded: list[int]
 
 
-class Tape(NamedTuple):
+class ForwardSweep(NamedTuple):
     """A forward sweep that has run, with its saved values. The reverse sweep consumes it."""
 
     positions: Positions
@@ -125,7 +125,7 @@ class Routine:
 
     def recorded(
         self, arrays: Sequence[Array], numbers: Sequence[Any], positions: Positions, masks: bool = False
-    ) -> Tape:
+    ) -> ForwardSweep:
         """Run the forward sweep, and return its tape.
 
         A sweep that exceeds the budget runs again with checkpoints.
@@ -141,7 +141,7 @@ class Routine:
         if memory is None:
             gradient, self._over_budget = self.gradient(positions, True, masks), numbers
             memory, buffers, located = self._forward(gradient.code, arrays, numbers, gradient.shadowed, True)
-        return Tape(positions, gradient, memory, arrays, buffers, numbers, located)
+        return ForwardSweep(positions, gradient, memory, arrays, buffers, numbers, located)
 
     def gradients(
         self,
@@ -149,7 +149,7 @@ class Routine:
         numbers: Sequence[Any],
         seeds: dict[int, Array],
         wanted: Positions,
-        tapes: list[Tape],
+        tapes: list[ForwardSweep],
     ) -> tuple[list[Array], int]:
         """Return the gradients at `wanted` and the size of the stack. A valid tape in `tapes` is consumed.
 

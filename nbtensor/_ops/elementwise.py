@@ -16,7 +16,7 @@ from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorState, as_target, as_tensor, device_of, wrap
 from nbtensor._core.targets import kernel_package, placed
 from nbtensor._core.tracing import tracing, tracing_with
-from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, Shortcut, Step
+from nbtensor._kernels.scalar.program import OPERAND_NAMES, Program, ScalarStep, Shortcut
 from nbtensor._ops import eager
 from nbtensor._ops.loop import ElementwiseLoop
 from nbtensor._ops.signatures import Signature, ufunc_signature
@@ -169,7 +169,7 @@ class Elementwise:
         numbers = promoted if dtype.kind == "b" else working
         inputs = tuple(w if isinstance(kind, type) else kind for kind, w in zip(kinds, numbers, strict=True))
         shortcut = None if working[0].kind == "c" else self.shortcut
-        step = Step(self._expression_for(working), tuple(range(len(kinds))), working, dtype, shortcut)
+        step = ScalarStep(self._expression_for(working), tuple(range(len(kinds))), working, dtype, shortcut)
         ufunc = self.ufunc
         if self._scalar_call and dtype.kind in "fc" and {*inputs, *working} == {dtype}:
             step = step._replace(ufunc=getattr(ufunc, "__name__", None))

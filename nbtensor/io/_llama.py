@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import Array, float32, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import wrap
 from nbtensor.io import _gguf, _gguf_metadata, _safetensors, _vocabulary
-from nbtensor.io._source import Entry, Value
+from nbtensor.io._source import Entry, StoredValue
 from nbtensor.quant import QuantizedTensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -176,7 +176,7 @@ def _checked(entries: Mapping[str, Entry], config: Config) -> dict[str, Entry]:
     return {name: found[name] for name in shapes}
 
 
-def _same(a: Value, b: Value) -> bool:
+def _same(a: StoredValue, b: StoredValue) -> bool:
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
         return a._format == b._format and all(map(_same, a._parts, b._parts))
     if isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
@@ -192,7 +192,7 @@ def _rearranged(name: str, entry: Entry, head_width: int) -> Entry:
     """
     as_float32 = len(entry.shape) == 1 or entry.dtype == float64
 
-    def read() -> Value:
+    def read() -> StoredValue:
         value = entry.read()
         if as_float32:
             value = value.dequantize() if isinstance(value, QuantizedTensor) else value.astype(float32)

@@ -18,7 +18,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.io import _safetensors
 from nbtensor.io._chunks import chunks_of
 from nbtensor.io._safetensors import StoredArray
-from nbtensor.io._source import Contents, Entry, SourceFile, Value, checked_shape, joined, tensor_over
+from nbtensor.io._source import Contents, Entry, SourceFile, StoredValue, checked_shape, joined, tensor_over
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import made
@@ -52,7 +52,7 @@ def write(file: IO[bytes], tree: Any, metadata: Mapping[str, str]) -> None:
     file.write(header())
 
 
-def _arrays_of(value: Value) -> list[Array]:
+def _arrays_of(value: StoredValue) -> list[Array]:
     return value._arrays() if isinstance(value, QuantizedTensor) else [value._array]
 
 

@@ -18,7 +18,7 @@ from nbtensor._base.critical_sections import imported
 from nbtensor._base.dtypes import Array, DType, float32, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import wrap
-from nbtensor.io._source import MAX_AXES, Entry, Raw, SourceFile, Value, checked_shape, tensor_over
+from nbtensor.io._source import MAX_AXES, Entry, Raw, SourceFile, StoredValue, checked_shape, tensor_over
 from nbtensor.quant._format import Format
 from nbtensor.quant._quantized_tensor import made
 
@@ -122,7 +122,7 @@ def entry_for(source: SourceFile, name: str, array: StoredArray) -> Entry:
     if code in QUANTIZED:
         form = Format.of(QUANTIZED[code], shape, None, None, False, "load")
 
-        def quantized() -> Value:
+        def quantized() -> StoredValue:
             return made(
                 form, [tensor_over(raw.read().reshape(shape)), wrap(np.ones(form.scale_shape, float32))]
             )

@@ -26,7 +26,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._format import Format
 
-Value: TypeAlias = "Tensor | QuantizedTensor"
+StoredValue: TypeAlias = "Tensor | QuantizedTensor"
 MAX_AXES = 64  # NumPy's limit
 
 
@@ -44,7 +44,7 @@ class Entry:
 
     shape: Shape
     dtype: DType
-    read: Callable[[], Value]
+    read: Callable[[], StoredValue]
     form: Format | None = None
     requires_grad: bool = False
     stored_as: tuple[str, int] | None = None  # the type and size in the file, if reading converts it

@@ -18,7 +18,7 @@ from nbtensor._core import targets
 from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.recording import Recorder, is_clear
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, out_of_range, summing
-from nbtensor._kernels.scalar.program import Program, Step, formula
+from nbtensor._kernels.scalar.program import Program, ScalarStep, formula
 from nbtensor._kernels.schemes.scheme import Scheme
 from nbtensor._runtime.recorders import recorder
 from nbtensor.quant import _packing
@@ -150,8 +150,8 @@ def _best_ratios(kernels: Any, x: Array, axes: Shape, extremes: list[Array], for
 def _squared_error(scheme: Scheme, source: DType, shifted: bool) -> Fold:
     """Return a fold of the squared error, over the values, step sizes, stored scales and offsets."""
     steps = (
-        Step(scheme.encoded(shifted), (0, 1, 3), (float32,) * 3, scheme.code),
-        Step(scheme.decoded(shifted), (4, 2, 3), (scheme.code, float32, float32), float32),
-        Step("(x - y) * (x - y)", (0, 5), (float64, float64), float64),
+        ScalarStep(scheme.encoded(shifted), (0, 1, 3), (float32,) * 3, scheme.code),
+        ScalarStep(scheme.decoded(shifted), (4, 2, 3), (scheme.code, float32, float32), float32),
+        ScalarStep("(x - y) * (x - y)", (0, 5), (float64, float64), float64),
     )
     return summing(Program((source, *[float32] * 3), steps), "x", float64)

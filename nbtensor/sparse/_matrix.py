@@ -20,7 +20,7 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import arange, ones, zeros
 from nbtensor._ops.index import index_add
 from nbtensor._tensor import Tensor
-from nbtensor.sparse._pattern import Origin, SparsityPattern, require_valid
+from nbtensor.sparse._pattern import SharedMatrix, SparsityPattern, require_valid
 from nbtensor.sparse._products import product, sampled_product
 from nbtensor.sparse._superlu import FactorizationCache, superlu_solve
 
@@ -44,7 +44,7 @@ class SparseMatrix:
 
     _data: Tensor
     _pattern: SparsityPattern
-    _origin: Origin | None  # the SciPy matrix whose index arrays are shared, if any
+    _origin: SharedMatrix | None  # the SciPy matrix whose index arrays are shared, if any
     _shares_data: bool  # whether the values are shared with that matrix too
     _factors: FactorizationCache
 
@@ -190,7 +190,7 @@ class SparseMatrix:
 def _new_matrix(
     data: Tensor,
     pattern: SparsityPattern,
-    origin: Origin | None = None,
+    origin: SharedMatrix | None = None,
     shares_data: bool = False,
     factors: FactorizationCache | None = None,
 ) -> SparseMatrix:
@@ -264,7 +264,10 @@ def _as_sparse(matrix: Any, op: str) -> SparseMatrix:
     shape = source.shape[::-1] if by_columns else source.shape
     made = _from_csr_arrays((source.data, source.indices, source.indptr), shape, op)
     if source is matrix and tracing() is None:  # a trace looks up SciPy's arrays again on each call
-        made._origin, made._shares_data = Origin(matrix), np.may_share_memory(made.data._array, matrix.data)
+        made._origin, made._shares_data = (
+            SharedMatrix(matrix),
+            np.may_share_memory(made.data._array, matrix.data),
+        )
     return made.T if by_columns else made
 
 

@@ -49,7 +49,7 @@ def raise_invalid(indices: Array, indptr: Array, columns: int, op: str) -> NoRet
     raise ValueError(f"{op}: the pattern changed while it was being read")
 
 
-class Origin:
+class SharedMatrix:
     """A SciPy matrix whose memory is shared, with the arrays that it had when it was wrapped."""
 
     def __init__(self, matrix: Any) -> None:

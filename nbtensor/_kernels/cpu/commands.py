@@ -27,7 +27,7 @@ from nbtensor._kernels.cpu.placeholder import Placeholder
 from nbtensor._kernels.layout import result_layout
 from nbtensor._kernels.recording import Recorder
 from nbtensor._kernels.scalar.fold import Fold
-from nbtensor._kernels.scalar.nest import Computed, Launch, Load, Memory, Nest, Output, Place, Value
+from nbtensor._kernels.scalar.nest import Computed, Launch, Load, Memory, Nest, NestValue, Output, Place
 from nbtensor._kernels.scalar.program import Program, cast
 from nbtensor._runtime import kernel
 from nbtensor._runtime.executor import ZERO_SLOT
@@ -144,7 +144,7 @@ class HostRecorder(Recorder):
             steps = [(axis, strides[k] // x.itemsize) for axis, k in enumerate(order) if strides[k]]
             return Place(memory, offset // x.itemsize, tuple(steps))
 
-        values: list[Value] = []
+        values: list[NestValue] = []
         for x, dtype in zip(arrays, program.inputs, strict=True):
             loaded = place(self._read(x), dtype)
             values.append(Load(dtype, loaded.axes, loaded))

@@ -78,7 +78,7 @@ def offset_of(pick: int, wrap: int, stride: int) -> int:
     return select(pick < 0, pick + wrap, pick) * stride
 
 
-class Groups(NamedTuple):
+class SortedPicks(NamedTuple):
     """Picks sorted by destination. Each entry has a destination in its high bits, above the pick's position.
 
     Destination `p` is at the byte offset `offset + p * stride`.
@@ -90,7 +90,7 @@ class Groups(NamedTuple):
     stride: int
 
 
-def grouped(access: Access, reach: tuple[int, int], itemsize: int) -> Groups:
+def grouped(access: Access, reach: tuple[int, int], itemsize: int) -> SortedPicks:
     """Sort the picks stably by destination. `reach` bounds their offsets in bytes.
 
     This is an LSD radix sort over only the bits that a destination can have, which `argsort` would not know.
@@ -111,7 +111,7 @@ def grouped(access: Access, reach: tuple[int, int], itemsize: int) -> Groups:
         slots = np.ascontiguousarray(counts.T.cumsum().reshape(-1, tasks).T - counts)
         _scatter.run(tasks, entries, spare, slots, *sizes)
         entries, spare = spare, entries
-    return Groups(entries, position_bits, low * access.stride, access.stride << shift)
+    return SortedPicks(entries, position_bits, low * access.stride, access.stride << shift)
 
 
 @Kernel

@@ -18,7 +18,7 @@ from nbtensor._kernels.cuda import team, tuning
 from nbtensor._kernels.cuda.offsets import divisor, quotient
 from nbtensor._kernels.cuda.operands import generated
 from nbtensor._kernels.cuda.team import BLOCK_BITS, SHARE, WARP_BITS, Partition
-from nbtensor._kernels.scalar.nest import Final, Launch, Load, Nest, Output, Total, Value
+from nbtensor._kernels.scalar.nest import Final, Launch, Load, Nest, NestValue, Output, Total
 from nbtensor._kernels.scalar.nest_writer import LoopBody, Writer, combined, identity, merged
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function
@@ -99,7 +99,7 @@ def _launches(
     return [Launch(writer.text(), writer.words, partition.groups * partition.segments), *after]
 
 
-def _in_memory_order(nest: Nest, values: Sequence[Value], plain: Sequence[Output]) -> list[int]:
+def _in_memory_order(nest: Nest, values: Sequence[NestValue], plain: Sequence[Output]) -> list[int]:
     """The nest's axes, with the one along which the most elements are contiguous moved last."""
     places = [x.place for x in values if isinstance(x, Load) and x.place.memory] + [x.place for x in plain]
 
@@ -129,7 +129,7 @@ def _split(results: int, length: int, across: bool, share: int, folds: bool) -> 
     return Partition(low, low + bits, groups, tuning.ceil_div(length, span), span)
 
 
-def _items(values: Sequence[Value], terms: int) -> int:
+def _items(values: Sequence[NestValue], terms: int) -> int:
     """How many of its `terms` a thread has in flight."""
     if terms == 1 or any(isinstance(x, Final) for x in values):
         return 1
@@ -171,7 +171,7 @@ def _indices(writer: Writer, position: str, axes: Sequence[int]) -> list[str]:
 
 
 def _write_terms(
-    writer: Writer, loop: LoopBody, items: list[LoopBody], axes: list[int], values: Sequence[Value],
+    writer: Writer, loop: LoopBody, items: list[LoopBody], axes: list[int], values: Sequence[NestValue],
     totals: dict[str, Output], plain: list[Output],
 ) -> None:  # fmt: skip
     """Write the loop's body: all loads, then all arithmetic, then all stores.

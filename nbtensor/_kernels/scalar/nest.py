@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 from nbtensor._base.dtypes import DType
 from nbtensor._base.graphs import topological_order
 from nbtensor._kernels.scalar.cost import Cost, expression_cost
-from nbtensor._kernels.scalar.program import Step
+from nbtensor._kernels.scalar.program import ScalarStep
 
 COSTLY_STEP = 12  # the cost of a division or a transcendental function, in cheap steps
 ASSUMED_ITERATIONS = 8  # of a `Repeat`, whose real count is known only at run time
 
 
-def is_transcendental(step: Step) -> bool:
+def is_transcendental(step: ScalarStep) -> bool:
     return expression_cost(step.expression).level is Cost.TRANSCENDENTAL
 
 
-def cost_of(step: Step) -> int:
+def cost_of(step: ScalarStep) -> int:
     """Estimate the time of a step, in cheap steps. A plain conversion is free."""
     if step.expression == "x":
         return 0
@@ -47,7 +47,7 @@ class Place(NamedTuple):
     memory: Any
     offset: int
     strides: tuple[tuple[int, int], ...]
-    picks: tuple[tuple[Value, int], ...] = ()
+    picks: tuple[tuple[NestValue, int], ...] = ()
 
     def stride(self, axis: int | None) -> int:
         return next((stride for own, stride in self.strides if own == axis), 0)
@@ -58,49 +58,49 @@ class Place(NamedTuple):
 
 
 @dataclass(eq=False)
-class Value:
+class NestValue:
     """A scalar that varies along `axes`. Each enclosing `Repeat` counts as an axis with a negative number."""
 
     dtype: DType
     axes: frozenset[int]
 
-    def sources(self) -> Sequence[Value]:
+    def sources(self) -> Sequence[NestValue]:
         return ()
 
 
 @dataclass(eq=False)
-class Literal(Value):
+class Literal(NestValue):
     number: str
 
 
 @dataclass(eq=False)
-class Load(Value):
+class Load(NestValue):
     """The element at a place. If the place has no memory, the value is the element's position instead."""
 
     place: Place
 
-    def sources(self) -> Sequence[Value]:
+    def sources(self) -> Sequence[NestValue]:
         return [value for value, _ in self.place.picks]
 
 
 @dataclass(eq=False)
-class Computed(Value):
-    step: Step
-    operands: tuple[Value, ...]
+class Computed(NestValue):
+    step: ScalarStep
+    operands: tuple[NestValue, ...]
 
-    def sources(self) -> Sequence[Value]:
+    def sources(self) -> Sequence[NestValue]:
         return self.operands
 
 
 @dataclass(eq=False)
-class Total(Value):
+class Total(NestValue):
     """The reduction of `term` along the axes `over`. `combine` is "add", "multiply" or "max"."""
 
-    term: Value
+    term: NestValue
     combine: str
     over: tuple[int, ...]
 
-    def sources(self) -> Sequence[Value]:
+    def sources(self) -> Sequence[NestValue]:
         return [self.term]
 
 
@@ -109,26 +109,26 @@ class Repeat:
     """A while loop. `carried` start as `firsts`, and become `nexts` while the first of them is true."""
 
     mark: int
-    carried: list[Value]
-    firsts: list[Value]
-    nexts: list[Value]
-    finals: dict[int, Value] = field(default_factory=dict)  # only those that are used
+    carried: list[NestValue]
+    firsts: list[NestValue]
+    nexts: list[NestValue]
+    finals: dict[int, NestValue] = field(default_factory=dict)  # only those that are used
 
 
 @dataclass(eq=False)
-class Final(Value):
+class Final(NestValue):
     """A carried value of a `Repeat`, after the loop has ended."""
 
     repeat: Repeat
 
-    def sources(self) -> Sequence[Value]:
+    def sources(self) -> Sequence[NestValue]:
         return [*self.repeat.firsts, *self.repeat.nexts]
 
 
 class Output(NamedTuple):
     """A store. With `combine`, it reduces over the axes that `place` lacks, or with picks, scatter-adds."""
 
-    value: Value
+    value: NestValue
     place: Place
     combine: str | None = None
 

@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nbtensor._kernels.scalar.program import Step
+from nbtensor._kernels.scalar.program import ScalarStep
 from nbtensor._runtime.numpy_loops import ufunc_loop
 
 
-def is_for_numpy(step: Step) -> bool:
+def is_for_numpy(step: ScalarStep) -> bool:
     return step.dtype.kind == "f" and hasattr(np, step.ufunc or "")
 
 
 def through_numpy(
-    step: Step, operands: Sequence[str], lanes: int, name: str, word: Callable[[int], str]
+    step: ScalarStep, operands: Sequence[str], lanes: int, name: str, word: Callable[[int], str]
 ) -> tuple[list[str], str]:
     """Return the lines that make the call, and source for its result. Variables start with `name`."""
     count, size = len(operands) + 1, step.dtype.itemsize

@@ -21,11 +21,11 @@ from nbtensor._kernels.scalar.nest import (
     Load,
     Memory,
     Nest,
+    NestValue,
     Output,
     Place,
     Repeat,
     Total,
-    Value,
 )
 from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
 from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
@@ -44,16 +44,16 @@ class LoopBody:
         self.axes: frozenset[int] = frozenset(axes) | (parent.axes if parent else frozenset())
         self.vector_axis: int | None = parent.vector_axis if parent and vector_axis is None else vector_axis
         self.lines: list[str] = []
-        self.known: dict[Value, str] = {}
+        self.known: dict[NestValue, str] = {}
 
-    def home(self, value: Value) -> LoopBody:
+    def home(self, value: NestValue) -> LoopBody:
         """Return the outermost body in which `value` can be computed."""
         block = self
         while block.parent is not None and value.axes <= block.parent.axes:
             block = block.parent
         return block
 
-    def find(self, value: Value) -> str | None:
+    def find(self, value: NestValue) -> str | None:
         return self.home(value).known.get(value)
 
     @contextlib.contextmanager
@@ -162,7 +162,7 @@ class Writer:
         """Return source for the mask of the lanes that hold elements."""
         return f"first_lanes(count{block.vector_axis}, {self.lanes})"
 
-    def accumulate(self, block: LoopBody, total: str, term: Value, combine: str, masked: bool) -> None:
+    def accumulate(self, block: LoopBody, total: str, term: NestValue, combine: str, masked: bool) -> None:
         """Add `term` to an accumulator. `masked` skips inactive lanes, as a reduction across lanes needs."""
         more = merged(combine, term.dtype, total, self.source(term, block))
         block.lines.append(
@@ -215,10 +215,10 @@ class Writer:
 
     # Values
 
-    def source(self, value: Value, block: LoopBody) -> str:
+    def source(self, value: NestValue, block: LoopBody) -> str:
         """Return the variable for `value`, after adding the lines that compute it."""
 
-        def sources(value: Value) -> Sequence[Value]:
+        def sources(value: NestValue) -> Sequence[NestValue]:
             return value.sources() if isinstance(value, Computed | Load) and not block.find(value) else ()
 
         for needed in topological_order([value], sources):
@@ -226,7 +226,7 @@ class Writer:
                 self._define(needed, block.home(needed))
         return block.home(value).known[value]
 
-    def _define(self, value: Value, home: LoopBody) -> None:
+    def _define(self, value: NestValue, home: LoopBody) -> None:
         if isinstance(value, Final):
             return self._repeat(value.repeat, home)
         if isinstance(value, Literal):

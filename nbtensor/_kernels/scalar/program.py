@@ -29,7 +29,7 @@ class Shortcut(NamedTuple):
     required: bool = False  # the full expression cannot be vectorized, so fused kernels use this too
 
 
-class Step(NamedTuple):
+class ScalarStep(NamedTuple):
     """An `expression` in x, y, z and w, which are the `registers` converted to `operand_dtypes`."""
 
     expression: str
@@ -44,7 +44,7 @@ class Program(NamedTuple):
     """Steps over inputs of these dtypes. The result is the last register. Halves are held as float32."""
 
     inputs: tuple[DType, ...]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ScalarStep, ...] = ()
 
     @property
     def dtype(self) -> DType:
@@ -61,7 +61,9 @@ class Program(NamedTuple):
 
     def then(self, expression: str, dtype: DType, working: DType | None = None) -> Program:
         """Return this program followed by `expression`, in which x is its result as `working`."""
-        step = Step(expression, (len(self.inputs) + len(self.steps) - 1,), (working or self.dtype,), dtype)
+        step = ScalarStep(
+            expression, (len(self.inputs) + len(self.steps) - 1,), (working or self.dtype,), dtype
+        )
         return Program(self.inputs, (*self.steps, step))
 
     def statements(self, shortcuts: bool = False) -> list[str]:
@@ -90,7 +92,7 @@ def formula(
 ) -> Program:
     """Return the program of one step, on inputs that are converted to `working` if that is given."""
     operands = inputs if working is None else (working,) * len(inputs)
-    return Program(inputs, (Step(expression, tuple(range(len(inputs))), operands, dtype),))
+    return Program(inputs, (ScalarStep(expression, tuple(range(len(inputs))), operands, dtype),))
 
 
 @functools.cache
@@ -101,7 +103,9 @@ def named(expression: str, dtype: DType, /, **inputs: DType) -> Program:
     )
 
 
-def spelled(step: Step, operands: Sequence[tuple[str, DType]], shortcut: bool) -> tuple[str, str | None]:
+def spelled(
+    step: ScalarStep, operands: Sequence[tuple[str, DType]], shortcut: bool
+) -> tuple[str, str | None]:
     """Return source for `step` applied to these expressions, and for the condition of any shortcut."""
     triples = zip(_EVERY_NAME, operands, step.operand_dtypes, strict=False)
     names = {name: _converted(source, dtype, wanted) for name, (source, dtype), wanted in triples}
