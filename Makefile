@@ -54,14 +54,12 @@ notebooks: $(VENV)/notebooks-installed
 bench: $(VENV)/dev-installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest benchmarks --ignore benchmarks/gpu --benchmark-columns=median,iqr,rounds $(ARGS)
 
-# Rewrites the figures in docs/performance.md and the chart, from a run beside PyTorch and JAX.
+# Rewrites the figures in the README and docs/performance.md, and the chart, from one run beside PyTorch and JAX.
 bench-report: $(VENV)/dev-installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[peers]" matplotlib
 	mkdir -p build
 	$(MAKE) bench ARGS=--benchmark-json=build/bench.json
 	$(BIN)/python -m benchmarks.report build/bench.json
-	$(BIN)/python -m benchmarks.fusion
-	$(BIN)/python -m benchmarks.njit_report build/bench.json
 
 # SUITE is a checkout of spcl/npbench. Rewrites its table in docs/performance.md, unless ARGS names programs.
 bench-npbench: $(VENV)/dev-installed

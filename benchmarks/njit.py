@@ -1,7 +1,7 @@
-"""Loops as Numba's users write them, each with the same function in JAX's best array form.
+"""Loops as Numba's users write them, each beside the fastest way that we found to write it in JAX.
 
-A row gives the loop, that form, and float64 inputs, of which the first is differentiated. The last four rows
-follow the definitions of GradBench's tasks (github.com/gradbench/gradbench).
+A row returns the two functions and their float64 inputs. The gradient is with respect to the first input. The
+last four rows follow the definitions of GradBench's tasks (github.com/gradbench/gradbench).
 """
 
 import importlib
@@ -38,17 +38,17 @@ def pair_potential(random):
                 total += attraction * (attraction - 1.0)
         return 4.0 * total
 
-    def arrays(points, neighbours):
+    def in_jax(points, neighbours):
         r2 = ((points[neighbours[:, 0]] - points[neighbours[:, 1]]) ** 2).sum(1)
         return 4.0 * jax_modules()[1].where(r2 < 6.0, r2**-3 * (r2**-3 - 1.0), 0.0).sum()
 
     points = 1.1 * np.argwhere(np.ones((20, 20, 20))) + random.normal(0, 0.05, (8000, 3))
-    return loops, arrays, [points, scipy.spatial.KDTree(points).query_pairs(2.8, output_type="ndarray")]
+    return loops, in_jax, [points, scipy.spatial.KDTree(points).query_pairs(2.8, output_type="ndarray")]
 
 
 @row
 def soft_time_warping(random):
-    """The smoothed cost of aligning two series of 300."""
+    """The smoothed cost of aligning two series of 300 values."""
 
     def loops(s, t):
         table = np.full((len(s) + 1, len(t) + 1), 1e9)
@@ -61,7 +61,7 @@ def soft_time_warping(random):
                 table[i, j] = smooth + (s[i - 1] - t[j - 1]) ** 2
         return table[len(s), len(t)]
 
-    def arrays(s, t):
+    def in_jax(s, t):
         jax, jnp = jax_modules()
 
         def next_row(last, value):
@@ -74,7 +74,7 @@ def soft_time_warping(random):
 
         return jax.lax.scan(next_row, jnp.append(0.0, jnp.full(len(t), 1e9)), s)[0][-1]
 
-    return loops, arrays, [*random.normal(size=(2, 300))]
+    return loops, in_jax, [*random.normal(size=(2, 300))]
 
 
 @row
@@ -93,21 +93,21 @@ def implicit_heat(random):
                 heat[i - 1] += factors[i - 1] * heat[i]
         return (heat**2).sum()
 
-    def arrays(alpha, initial):
+    def in_jax(alpha, initial):
         jax, _ = jax_modules()
         below, above = -alpha.at[0].set(0), -alpha.at[-1].set(0)
 
-        def solved(heat, _):
+        def step(heat, _):
             return jax.lax.linalg.tridiagonal_solve(below, 1 + 2 * alpha, above, heat), None
 
-        return (jax.lax.scan(solved, initial[:, None], length=200)[0] ** 2).sum()
+        return (jax.lax.scan(step, initial[:, None], length=200)[0] ** 2).sum()
 
-    return loops, arrays, [random.random(1000), random.normal(size=1000)]
+    return loops, in_jax, [random.random(1000), random.normal(size=1000)]
 
 
 @row
 def membrane(random):
-    """200 leapfrog steps of a wave on 128 x 128 points, by its speeds."""
+    """200 leapfrog steps of a wave on 128 x 128 points, with respect to the squared wave speeds."""
 
     def loops(c2, initial):
         before, now = initial.copy(), initial.copy()
@@ -115,22 +115,22 @@ def membrane(random):
         for _ in range(200):
             for y in range(1, rows - 1):
                 for x in range(1, columns - 1):
-                    around = now[y - 1, x] + now[y + 1, x] + now[y, x - 1] + now[y, x + 1]
-                    before[y, x] = 2.0 * now[y, x] + c2[y, x] * (around - 4.0 * now[y, x]) - before[y, x]
+                    neighbours = now[y - 1, x] + now[y + 1, x] + now[y, x - 1] + now[y, x + 1]
+                    before[y, x] = 2.0 * now[y, x] + c2[y, x] * (neighbours - 4.0 * now[y, x]) - before[y, x]
             before, now = now, before
         return np.sum(now**2)
 
-    def arrays(c2, initial):
+    def in_jax(c2, initial):
         jax, jnp = jax_modules()
 
-        def leap(pair, _):
+        def step(pair, _):
             before, now = pair
-            around = now[:-2, 1:-1] + now[2:, 1:-1] + now[1:-1, :-2] + now[1:-1, 2:]
-            return (now, 2 * now + c2 * jnp.pad(around - 4 * now[1:-1, 1:-1], 1) - before), None
+            neighbours = now[:-2, 1:-1] + now[2:, 1:-1] + now[1:-1, :-2] + now[1:-1, 2:]
+            return (now, 2 * now + c2 * jnp.pad(neighbours - 4 * now[1:-1, 1:-1], 1) - before), None
 
-        return (jax.lax.scan(leap, (initial, initial), length=200)[0][1] ** 2).sum()
+        return (jax.lax.scan(step, (initial, initial), length=200)[0][1] ** 2).sum()
 
-    return loops, arrays, [random.uniform(0.1, 0.2, (128, 128)), random.normal(size=(128, 128))]
+    return loops, in_jax, [random.uniform(0.1, 0.2, (128, 128)), random.normal(size=(128, 128))]
 
 
 @row
@@ -151,26 +151,27 @@ def catchments(random):
                 store *= 1.0 - release
         return error
 
-    def arrays(parameters, rain, gauged):
+    def in_jax(parameters, rain, gauged):
         jax, jnp = jax_modules()
         capacity, evaporation, release = parameters.T
 
-        def one_day(levels, seen):
-            kept = jnp.minimum(levels[0] + seen[0], capacity)
-            store = levels[1] + levels[0] + seen[0] - kept
-            return (kept * (1 - evaporation), store * (1 - release)), (release * store - seen[1]) ** 2
+        def one_day(levels, today):
+            kept = jnp.minimum(levels[0] + today[0], capacity)
+            store = levels[1] + levels[0] + today[0] - kept
+            return (kept * (1 - evaporation), store * (1 - release)), (release * store - today[1]) ** 2
 
         return jax.lax.scan(one_day, (0 * capacity, 0 * capacity), (rain.T, gauged.T))[1].sum()
 
     parameters = random.uniform(0.5, 1.5, (8, 3)) * [5, 0.1, 0.3]
-    return loops, arrays, [parameters, random.exponential(size=(8, 10_000)), random.random((8, 10_000))]
+    return loops, in_jax, [parameters, random.exponential(size=(8, 10_000)), random.random((8, 10_000))]
 
 
 @row
 def gmm(random):
     """The log posterior of 25 Gaussians in 20 dimensions, at 1,000 points.
 
-    A component is a weight, a mean, the logarithms of its factor's diagonal, and the rest of that by columns.
+    Each row of `components` has a log weight, a mean, and a triangular factor of the precision matrix: the
+    logarithms of its diagonal, and then its other entries by columns.
     """
 
     def loops(components, points):
@@ -190,12 +191,12 @@ def gmm(random):
                         at += 1
                     square += scaled[i] ** 2
                 terms[k] = offsets[k] - 0.5 * square
-            top = terms.max()
-            total += top + math.log(np.exp(terms - top).sum())
+            largest = terms.max()
+            total += largest + math.log(np.exp(terms - largest).sum())
         prior = -0.5 * ((diagonals**2).sum() + (components[:, 1 + 2 * d :] ** 2).sum())
         return total - len(points) * math.log(np.exp(components[:, 0]).sum()) + prior
 
-    def arrays(components, points):
+    def in_jax(components, points):
         jax, jnp = jax_modules()
         d = points.shape[1]
         weights, means, logs, lower = jnp.split(components, [1, 1 + d, 1 + 2 * d], 1)
@@ -204,7 +205,7 @@ def gmm(random):
         likelihood = jax.nn.logsumexp(weights + logs.sum(1, keepdims=True) - squares / 2, 0).sum()
         return likelihood - len(points) * jax.nn.logsumexp(weights) - (factors**2).sum() / 2
 
-    return loops, arrays, [random.normal(0, 0.3, (25, 1 + 40 + 190)), random.normal(size=(1000, 20))]
+    return loops, in_jax, [random.normal(0, 0.3, (25, 1 + 40 + 190)), random.normal(size=(1000, 20))]
 
 
 @row
@@ -224,33 +225,34 @@ def lstm(random):
                 w = weights[8 * layer : 8 * layer + 8]
                 for i in range(bits):
                     x, h = signal[i], state[layer, 0, i]
-                    forget = 1.0 / (1.0 + math.exp(-(x * w[0, i] + w[4, i])))
-                    admit = 1.0 / (1.0 + math.exp(-(h * w[1, i] + w[5, i])))
-                    emit = 1.0 / (1.0 + math.exp(-(x * w[2, i] + w[6, i])))
-                    cell = state[layer, 1, i] * forget + admit * math.tanh(h * w[3, i] + w[7, i])
-                    signal[i] = state[layer, 0, i] = emit * math.tanh(cell)
+                    forget_gate = 1.0 / (1.0 + math.exp(-(x * w[0, i] + w[4, i])))
+                    input_gate = 1.0 / (1.0 + math.exp(-(h * w[1, i] + w[5, i])))
+                    output_gate = 1.0 / (1.0 + math.exp(-(x * w[2, i] + w[6, i])))
+                    cell = state[layer, 1, i] * forget_gate + input_gate * math.tanh(h * w[3, i] + w[7, i])
+                    signal[i] = state[layer, 0, i] = output_gate * math.tanh(cell)
                     state[layer, 1, i] = cell
             scores = signal * weights[-2] + weights[-1]
             loss -= (text[t + 1] * (scores - math.log(np.exp(scores).sum() + 2.0))).sum()
         return loss / ((length - 1) * bits)
 
-    def arrays(weights, initial, text):
+    def in_jax(weights, initial, text):
         jax, jnp = jax_modules()
 
-        def read(state, character):
+        def step(state, character):
             x, layers = character * weights[-3], []
             for (h, cell), w in zip(state, weights[:-3].reshape(len(state), 8, -1), strict=True):
-                forget, admit, emit = (jax.nn.sigmoid(v * w[k] + w[k + 4]) for k, v in enumerate((x, h, x)))
-                cell = cell * forget + admit * jnp.tanh(h * w[3] + w[7])
-                layers.append((x := emit * jnp.tanh(cell), cell))
+                gates = [jax.nn.sigmoid(v * w[k] + w[k + 4]) for k, v in enumerate((x, h, x))]
+                forget_gate, input_gate, output_gate = gates
+                cell = cell * forget_gate + input_gate * jnp.tanh(h * w[3] + w[7])
+                layers.append((x := output_gate * jnp.tanh(cell), cell))
             return layers, x
 
-        scores = jax.lax.scan(read, [(h, c) for h, c in initial], text[:-1])[1] * weights[-2] + weights[-1]
+        scores = jax.lax.scan(step, [(h, c) for h, c in initial], text[:-1])[1] * weights[-2] + weights[-1]
         return -(text[1:] * (scores - jnp.log(jnp.exp(scores).sum(1, keepdims=True) + 2))).mean()
 
     return (
         loops,
-        arrays,
+        in_jax,
         [random.random((19, 14)), random.random((2, 2, 14)), random.integers(0, 2, (1024, 14)) * 1.0],
     )
 
@@ -264,9 +266,9 @@ def ode(random):
         y, trial, slopes = np.zeros(n), np.empty(n), np.zeros((5, n))
         for _ in range(100):
             for stage in range(4):
-                reach = 0.0 if stage == 0 else h if stage == 3 else h / 2
+                advance = 0.0 if stage == 0 else h if stage == 3 else h / 2
                 for i in range(n):
-                    trial[i] = y[i] + reach * slopes[stage, i]
+                    trial[i] = y[i] + advance * slopes[stage, i]
                 slopes[stage + 1, 0] = x[0]
                 for i in range(1, n):
                     slopes[stage + 1, i] = x[i] * trial[i - 1]
@@ -274,18 +276,18 @@ def ode(random):
                 y[i] += h / 6 * (slopes[1, i] + 2.0 * (slopes[2, i] + slopes[3, i]) + slopes[4, i])
         return y.sum()
 
-    def arrays(x):
+    def in_jax(x):
         (jax, jnp), h = jax_modules(), 2.0 / 100
 
         def step(y, _):
             slopes = [0 * y]
-            for reach in (0, h / 2, h / 2, h):
-                slopes.append(x * jnp.append(1.0, (y + reach * slopes[-1])[:-1]))
+            for advance in (0, h / 2, h / 2, h):
+                slopes.append(x * jnp.append(1.0, (y + advance * slopes[-1])[:-1]))
             return y + h / 6 * (slopes[1] + 2 * (slopes[2] + slopes[3]) + slopes[4]), None
 
         return jax.lax.scan(step, 0 * x, length=100)[0].sum()
 
-    return loops, arrays, [random.uniform(0.5, 1.5, 1000)]
+    return loops, in_jax, [random.uniform(0.5, 1.5, 1000)]
 
 
 @row
@@ -302,8 +304,8 @@ def llsq(random):
             total += residual**2
         return total / 2
 
-    def arrays(coefficients, times):
+    def in_jax(coefficients, times):
         jnp = jax_modules()[1]
         return ((jnp.sign(times) - jnp.polyval(coefficients[::-1], times, unroll=128)) ** 2).sum() / 2
 
-    return loops, arrays, [random.normal(size=128), np.linspace(-1, 1, 16_384)]
+    return loops, in_jax, [random.normal(size=128), np.linspace(-1, 1, 16_384)]

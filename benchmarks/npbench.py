@@ -19,33 +19,33 @@ from pathlib import Path
 import numpy as np
 
 import nbtensor as nbt
-from benchmarks import report
+from benchmarks import tables
 
-CALLS = 5  # after the first, of which the quickest counts
-WAYS = {"Op by op": lambda function: function, "Under `fuse`": nbt.fuse}
-HEADS = ["", "Right", "Wrong", "Raise", "Lead, geometric mean", "Least", "Greatest", "Median first call, s"]
+CALLS = 5  # the fastest of this many calls counts, after one to warm up
+MODES = {"Op by op": lambda function: function, "Under `fuse`": nbt.fuse}
+HEADER = ["", "Right", "Wrong", "Raise", "Speedup", "Least", "Greatest", "Median first call, s"]
 
 
 class Program:
     def __init__(self, suite, name, preset):
-        self.facts = facts = json.loads((suite / "bench_info" / f"{name}.json").read_text())["benchmark"]
-        self.stem = suite / "npbench/benchmarks" / facts["relative_path"] / facts["module_name"]
-        self.values = values = dict(facts["parameters"][preset])
-        if setup := facts.get("init"):
+        self.info = info = json.loads((suite / "bench_info" / f"{name}.json").read_text())["benchmark"]
+        self.stem = suite / "npbench/benchmarks" / info["relative_path"] / info["module_name"]
+        self.values = values = dict(info["parameters"][preset])
+        if setup := info.get("init"):
             made = runpy.run_path(f"{self.stem}.py")[setup["func_name"]](
                 *map(values.get, setup["input_args"])
             )
             values.update(zip(setup["output_args"], made if type(made) is tuple else [made], strict=True))
 
     def function(self, module):
-        function = runpy.run_path(f"{self.stem}_numpy.py")[self.facts["func_name"]]
+        function = runpy.run_path(f"{self.stem}_numpy.py")[self.info["func_name"]]
         function.__globals__["np"] = module
         return function
 
     def run(self, function, convert):
-        """The seconds of one call on fresh inputs, and its results followed by those inputs."""
-        arrays = {name: convert(self.values[name].copy()) for name in self.facts["array_args"]}
-        arguments = [*map((self.values | arrays).get, self.facts["input_args"])]
+        """Call it on fresh inputs. Return the seconds, and its results followed by those inputs."""
+        arrays = {name: convert(self.values[name].copy()) for name in self.info["array_args"]}
+        arguments = [*map((self.values | arrays).get, self.info["input_args"])]
         start = time.perf_counter()
         found = function(*arguments)
         seconds = time.perf_counter() - start
@@ -53,52 +53,52 @@ class Program:
         return seconds, [np.asarray(x) for x in (*results, *arrays.values())]
 
     def agrees(self, ours, theirs):
-        """By the suite's own tolerances: element by element, or else in the norm."""
-        limits = {"rtol": 1e-5, "atol": 1e-8, "norm_error": 1e-5} | self.facts
+        """Compare by the suite's own tolerances: element by element, or else in the norm."""
+        limits = {"rtol": 1e-5, "atol": 1e-8, "norm_error": 1e-5} | self.info
         return ours.shape == theirs.shape and (
             np.allclose(ours, theirs, limits["rtol"], limits["atol"], equal_nan=True)
             or np.linalg.norm(ours - theirs) < limits["norm_error"] * np.linalg.norm(theirs)
         )
 
 
-def stand_in():
-    """A module with our functions, and NumPy's under the names that we lack, such as `mgrid`."""
+def numpy_replacement():
+    """Return a module with our functions, and NumPy's under the names that we lack, such as `mgrid`."""
     module = types.ModuleType("nbtensor")
     vars(module).update({name: getattr(np, name) for name in np.__all__ if name in vars(np)})
     vars(module).update({name: getattr(nbt, name) for name in (*nbt.__all__, "fft", "linalg")})
     return module
 
 
-def measure(suite, name, preset, way):
-    """Our lead over NumPy and the seconds of our first call, or else what went wrong."""
+def measure(suite, name, preset, mode):
+    """Return our speedup over NumPy and the seconds of our first call, or else a string for the failure."""
     warnings.simplefilter("ignore")
     program = Program(suite, name, preset)
-    plain, ours = program.function(np), WAYS[way](program.function(stand_in()))
+    theirs, ours = program.function(np), MODES[mode](program.function(numpy_replacement()))
     try:
         runs = [program.run(ours, nbt.asarray) for _ in range(2)]
         best = min([runs[1][0], *(program.run(ours, nbt.asarray)[0] for _ in range(CALLS - 1))])
     except Exception as error:
         return f"raises {error!r}"
-    expected = program.run(plain, np.asarray)[1]
+    expected = program.run(theirs, np.asarray)[1]
     for _, found in runs:
         if len(found) != len(expected) or not all(map(program.agrees, found, expected)):
             return "wrong"
-    return min(program.run(plain, np.asarray)[0] for _ in range(CALLS)) / best, runs[0][0]
+    return min(program.run(theirs, np.asarray)[0] for _ in range(CALLS)) / best, runs[0][0]
 
 
-def summary(way, outcomes):
+def summary(mode, outcomes):
     right = {name: found for name, found in outcomes.items() if type(found) is tuple}
     wrong = [*outcomes.values()].count("wrong")
-    leads, firsts = zip(*right.values(), strict=True)
+    speedups, first_calls = zip(*right.values(), strict=True)
     least, most = min(right, key=right.get), max(right, key=right.get)
-    ends = f"{min(leads):.2g}x, `{least}`", f"{max(leads):.0f}x, `{most}`"
+    ends = f"{min(speedups):.2g}x, `{least}`", f"{max(speedups):.0f}x, `{most}`"
     counts = map(str, (len(right), wrong, len(outcomes) - len(right) - wrong))
     return [
-        way,
+        mode,
         *counts,
-        f"{statistics.geometric_mean(leads):.2f}x",
+        f"{statistics.geometric_mean(speedups):.2f}x",
         *ends,
-        f"{statistics.median(firsts):.2f}",
+        f"{statistics.median(first_calls):.2f}",
     ]
 
 
@@ -111,18 +111,18 @@ def main():
     names = options.names or sorted(path.stem for path in options.suite.glob("bench_info/*.json"))
     if not names:
         parser.error(f"{options.suite} is not a checkout of NPBench, since it has no bench_info")
-    outcomes = {way: {} for way in WAYS}
+    outcomes = {mode: {} for mode in MODES}
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as processes:
         for name in names:
-            for way in WAYS:
-                found = processes.submit(measure, options.suite, name, options.preset, way).result()
-                outcomes[way][name] = found
+            for mode in MODES:
+                found = processes.submit(measure, options.suite, name, options.preset, mode).result()
+                outcomes[mode][name] = found
                 text = found if type(found) is str else "{:7.3f}x NumPy, first call {:.2f} s".format(*found)
-                print(f"{name:26}{way:14}{text}", flush=True)
-    print(table := report.table(HEADS, [summary(way, outcomes[way]) for way in WAYS]))
+                print(f"{name:26}{mode:14}{text}", flush=True)
+    print(table := tables.markdown(HEADER, [summary(mode, outcomes[mode]) for mode in MODES]))
     if not options.names and options.preset == "S":
-        report.fill("npbench", table)
+        tables.replace_section(tables.PERFORMANCE, "npbench", table)
 
 
 if __name__ == "__main__":

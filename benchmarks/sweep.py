@@ -1,6 +1,6 @@
 """Each kernel family against NumPy, over sizes, dtypes, axes and layouts: `python -m benchmarks.sweep`.
 
-It prints NumPy's time over ours. A figure far below its neighbours is a cliff.
+It prints NumPy's time divided by ours. A figure far below its neighbours shows a missing fast path.
 """
 
 import argparse
@@ -65,7 +65,7 @@ LAYOUTS = {
     "square": lambda make, n: make(math.isqrt(n), math.isqrt(n)),
     "tall": lambda make, n: make(n // 3, 3),
     "wide": lambda make, n: make(3, n // 3),
-    "turned": lambda make, n: make(math.isqrt(n), math.isqrt(n)).T,
+    "transposed": lambda make, n: make(math.isqrt(n), math.isqrt(n)).T,
     "strided": lambda make, n: make(math.isqrt(n), 2 * math.isqrt(n))[:, ::2],
 }
 
@@ -77,7 +77,7 @@ def seconds(call):
     return min(timeit.repeat(call, number=number, repeat=5 if once < 0.01 else 1)) / number
 
 
-def lead(function, inputs):
+def speedup(function, inputs):
     tensors, saved = [*map(nbt.asarray, inputs)], inputs[0].copy()
     ours = seconds(lambda: function(nbt, *tensors))
     inputs[0][...] = saved
@@ -89,7 +89,7 @@ def lead(function, inputs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", help="the first words of their names; all by default")
-    parser.add_argument("--powers", nargs="+", type=int, default=range(1, 8), help="of ten, for the sizes")
+    parser.add_argument("--powers", nargs="+", type=int, default=range(1, 8), help="sizes, as powers of ten")
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--layouts", nargs="+", default=LAYOUTS, choices=LAYOUTS)
     options, random = parser.parse_args(), np.random.default_rng(0)
@@ -99,16 +99,15 @@ def main():
         ops = {name: op for name, op in ops.items() if not options.ops or name.split()[0] in options.ops}
 
         def make(*shape, dtype=dtype):
-            return (random.standard_normal(shape, np.float32) * (1 if dtype.kind == "f" else 40)).astype(
-                dtype
-            )
+            scale = 1 if dtype.kind == "f" else 40
+            return (scale * random.standard_normal(shape, np.float32)).astype(dtype)
 
         for layout in options.layouts:
             matrices = [LAYOUTS[layout](make, 10**power) for power in options.powers]
             cases = [(x, x > 0, random.permutation(len(x))) for x in matrices]
-            print(f"{f'{dtype}, {layout}':18}", *(f"{f'1e{power}':>5}" for power in options.powers))
+            print(f"{f'{dtype}, {layout}':20}", *(f"{f'1e{power}':>5}" for power in options.powers))
             for name, op in ops.items():
-                print(f"  {name:16}", *(f"{lead(op, inputs):5.2f}" for inputs in cases), flush=True)
+                print(f"  {name:18}", *(f"{speedup(op, inputs):5.2f}" for inputs in cases), flush=True)
 
 
 if __name__ == "__main__":

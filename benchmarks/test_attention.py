@@ -5,7 +5,7 @@ import pytest
 
 import nbtensor as nbt
 
-# The batch, heads of queries and of keys, queries, keys, width, and options
+# The batch size, the numbers of query heads, key heads, queries and keys, the width of a head, and options
 CASES = {
     "causal_grouped": (1, 9, 3, 2048, 2048, 64, {"is_causal": True}),
     "causal": (2, 4, 4, 1024, 1024, 64, {"is_causal": True}),
@@ -20,11 +20,12 @@ CASES = {
 }
 
 
-def attending(library, name, backward):
-    """A function that gives the result, or the gradient of the queries."""
-    (batch, heads, groups, queries, keys, width, options), random = CASES[name], np.random.default_rng(0)
-    sizes = (heads, queries), (groups, keys), (groups, keys), (heads, queries)
-    *inputs, weights = (
+def attention_call(library, name, backward):
+    """Return a call that gives the attention, or with `backward` the gradient of the queries."""
+    batch, heads, key_heads, queries, keys, width, options = CASES[name]
+    random = np.random.default_rng(0)
+    sizes = (heads, queries), (key_heads, keys), (key_heads, keys), (heads, queries)
+    *inputs, cotangent = (
         library.asarray(random.standard_normal((batch, *n, width), np.float32)) for n in sizes
     )
     if options.get("attn_mask") == "padding":
@@ -36,11 +37,11 @@ def attending(library, name, backward):
     def call():
         leaves = [x.detach().requires_grad_(backward) for x in inputs]
         out = library.nn.functional.scaled_dot_product_attention(
-            *leaves, enable_gqa=heads > groups, **options
+            *leaves, enable_gqa=heads > key_heads, **options
         )
         if not backward:
             return out
-        out.backward(weights)
+        out.backward(cotangent)
         return leaves[0].grad
 
     return call
@@ -50,9 +51,9 @@ def attending(library, name, backward):
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "gradient"])
 @pytest.mark.parametrize("name", CASES)
 def test_attention(benchmark, name, backward, library):
-    benchmark.group = f"attention, {name}{', with its gradient' * backward}"
-    found = benchmark.pedantic(
-        attending(pytest.importorskip(library), name, backward), rounds=5, warmup_rounds=1
-    )
+    benchmark.group = f"attention {name} gradient" if backward else f"attention {name}"
+    benchmark.extra_info |= {"layer": name, "column": library, "backward": backward}
+    call = attention_call(pytest.importorskip(library), name, backward)
+    result = benchmark.pedantic(call, rounds=5, warmup_rounds=1)
     if name != "dropout":
-        np.testing.assert_allclose(attending(nbt, name, backward)(), found.numpy(), 1e-4, 1e-4)
+        np.testing.assert_allclose(attention_call(nbt, name, backward)(), result.numpy(), 1e-4, 1e-4)

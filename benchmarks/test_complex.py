@@ -3,14 +3,13 @@
 import importlib
 import operator
 import os
-import time
 
 import numpy as np
 import pytest
 import scipy.fft
 
 import nbtensor as nbt
-from benchmarks.calls import SETTLING_SECONDS
+from benchmarks.timing import timed
 
 pytestmark = pytest.mark.benchmark(max_time=0.3, min_rounds=5, warmup=True, warmup_iterations=3)
 
@@ -27,12 +26,6 @@ ROWS = {  # the function, and the shape of its argument
 }
 
 
-def timed(benchmark, name, *call):
-    benchmark.group = f"complex {name}"
-    time.sleep(SETTLING_SECONDS)
-    return benchmark(*call)
-
-
 @pytest.mark.parametrize("library", ["nbtensor", "numpy", "torch"])
 @pytest.mark.parametrize("name", ROWS)
 def test_op(benchmark, name, library):
@@ -41,27 +34,29 @@ def test_op(benchmark, name, library):
     z = np.random.default_rng(0).normal(size=(*shape, 2)) @ [1, 1j]
     home = importlib.import_module("scipy") if module is np and "fft" in path else module
     with scipy.fft.set_workers(os.cpu_count()):
-        found = timed(benchmark, name, operator.attrgetter(path)(home), module.asarray(z))
+        result = timed(benchmark, f"complex {name}", operator.attrgetter(path)(home), module.asarray(z))
     expected = operator.attrgetter(path)(np)(z)
-    assert np.linalg.norm(np.array(found.tolist()) - expected) <= 1e-12 * np.linalg.norm(expected)
+    assert np.linalg.norm(np.array(result.tolist()) - expected) <= 1e-12 * np.linalg.norm(expected)
 
 
-def misfit(xp):
-    return lambda phase, seen: xp.sum((xp.abs(xp.fft.fft2(xp.exp(1j * phase), norm="ortho")) - seen) ** 2)
+def phase_retrieval_loss(xp):
+    return lambda phase, magnitudes: xp.sum(
+        (xp.abs(xp.fft.fft2(xp.exp(1j * phase), norm="ortho")) - magnitudes) ** 2
+    )
 
 
 IMAGES = np.random.default_rng(0).random((2, 256, 256)) * [[[6]], [[1]]]
 
 
 def test_phase_gradient(benchmark):
-    slope = nbt.grad(misfit(nbt))
-    found = timed(benchmark, "phase_gradient", nbt.fuse(slope), *map(nbt.Tensor, IMAGES))
-    np.testing.assert_allclose(found, slope(*IMAGES), atol=1e-10)
+    gradient = nbt.grad(phase_retrieval_loss(nbt))
+    result = timed(benchmark, "complex phase_gradient", nbt.fuse(gradient), *map(nbt.Tensor, IMAGES))
+    np.testing.assert_allclose(result, gradient(*IMAGES), atol=1e-10)
 
 
 def test_phase_gradient_by_jax(benchmark):
     jax = pytest.importorskip("jax")
     with jax.enable_x64():
-        slope, given = jax.jit(jax.grad(misfit(jax.numpy))), [*map(jax.numpy.array, IMAGES)]
-        found = timed(benchmark, "phase_gradient", lambda: slope(*given).block_until_ready())
-    np.testing.assert_allclose(found, nbt.grad(misfit(nbt))(*IMAGES), atol=1e-10)
+        gradient, given = jax.jit(jax.grad(phase_retrieval_loss(jax.numpy))), [*map(jax.numpy.array, IMAGES)]
+        result = timed(benchmark, "complex phase_gradient", lambda: gradient(*given).block_until_ready())
+    np.testing.assert_allclose(result, nbt.grad(phase_retrieval_loss(nbt))(*IMAGES), atol=1e-10)

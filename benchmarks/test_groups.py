@@ -26,15 +26,16 @@ AGGREGATES = {
 
 
 def timed(benchmark, group, function):
-    """What `function` gives. The first call compiles, and shows how many rounds there is time for."""
-    start, benchmark.group = time.perf_counter(), group
+    """Time `function`, and return its result. A first call shows how many rounds fit in `SECONDS`."""
+    benchmark.group = group
+    start = time.perf_counter()
     function()
     return benchmark.pedantic(function, rounds=min(7, math.ceil(SECONDS / (time.perf_counter() - start))))
 
 
 @functools.lru_cache(maxsize=1)
 def table(shape, groups, labels):
-    """Labels that are ids from 0 on or else any int64 keys, the values, and both as a frame."""
+    """Return the labels, the values, and a frame of both. "ids" count from 0, and "keys" are any int64."""
     (rows, width), random = SHAPES[shape], np.random.default_rng(0)
     keys = random.permutation(np.append(np.arange(groups), random.integers(groups, size=rows - groups)))
     x = random.normal(size=(rows, width))
@@ -50,8 +51,8 @@ def our_group_by(name, keys, x, groups, labels):
     return AGGREGATES[name][0](x, ids=keys, num_segments=groups)
 
 
-def as_ours(frame):
-    """In the order of the keys, with any lists sorted and padded."""
+def as_array(frame):
+    """Convert Polars' result to our form: in the order of the keys, with any lists sorted and padded."""
     columns = frame.sort("key").drop("key").get_columns()
     if columns[0].dtype == pl.List:
         lists = [column.list.sort(descending=True) for column in columns]
@@ -76,7 +77,7 @@ def test_group_by(benchmark, shape, groups, labels, name, library):
     else:
         engine = "in-memory" if name == "top_k" and groups < 1_000_000 else "streaming"  # the quicker one
         theirs = timed(benchmark, title, functools.partial(query.collect, engine=engine))
-        np.testing.assert_allclose(ours(), as_ours(theirs), 1e-9, 1e-9)
+        np.testing.assert_allclose(ours(), as_array(theirs), 1e-9, 1e-9)
 
 
 @functools.cache
@@ -93,7 +94,7 @@ def columns():
 
 
 def sorting_by(*names):
-    """The first name counts most."""
+    """The first name is the primary key."""
     return {
         "nbtensor": lambda c, _: lexsort([c[name] for name in names[::-1]]),
         "numpy": lambda c, _: np.lexsort([c[name] for name in names[::-1]]),
@@ -109,13 +110,15 @@ def ranking(name, method):
     }
 
 
-def binning(bins, weights=None, theirs=None):
-    """Polars takes `theirs`, and no weights."""
-    ways = {
+def binning(bins, weights=None, polars_options=None):
+    """Polars takes part only if it is given options, since it has no weights."""
+    functions = {
         "nbtensor": lambda c, _: histogram(c["x"], bins, weights=c.get(weights))[0],
         "numpy": lambda c, _: np.histogram(c["x"], bins, weights=c.get(weights))[0],
     }
-    return ways | ({"polars": lambda _, frame: frame["x"].hist(**theirs)["count"]} if theirs else {})
+    return functions | (
+        {"polars": lambda _, frame: frame["x"].hist(**polars_options)["count"]} if polars_options else {}
+    )
 
 
 EDGES = np.sinh(np.linspace(-3, 3, 101))
@@ -127,13 +130,13 @@ JOBS = {
     "rank_ties": ranking("b", "average"),
     "rank_dense": ranking("b", "dense"),
     "rank_ordinal": ranking("x", "ordinal"),
-    "histogram_even": binning(100, theirs={"bin_count": 100}),
-    "histogram_edges": binning(EDGES, theirs={"bins": list(EDGES)}),
+    "histogram_even": binning(100, polars_options={"bin_count": 100}),
+    "histogram_edges": binning(EDGES, polars_options={"bins": list(EDGES)}),
     "histogram_weights": binning(100, "w"),
 }
 
 
 @pytest.mark.parametrize(("name", "library"), [(name, library) for name in JOBS for library in JOBS[name]])
 def test_order(benchmark, name, library):
-    found = timed(benchmark, name, functools.partial(JOBS[name][library], *columns()))
-    np.testing.assert_allclose(JOBS[name]["nbtensor"](*columns()), np.asarray(found), 1e-9)
+    result = timed(benchmark, name, functools.partial(JOBS[name][library], *columns()))
+    np.testing.assert_allclose(JOBS[name]["nbtensor"](*columns()), np.asarray(result), 1e-9)

@@ -1,4 +1,4 @@
-"""The float products of a network's layers and their gradients, and of half weights, against NumPy's."""
+"""Matrix products in the shapes of a network's layers, with float32 or bfloat16 weights, beside NumPy's."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import nbtensor as nbt
 
 pytestmark = pytest.mark.benchmark(max_time=0.3, min_rounds=5, warmup=True, warmup_iterations=3)
 
-# Rows, terms and columns, and the order of each operand in memory.
+# The sizes m, k and n of (m, k) @ (k, n), and the order of each operand in memory.
 PRODUCTS = {
     "layer": (2048, 128, 512, "CF"),
     "input_gradient": (2048, 512, 128, "CC"),
@@ -23,7 +23,8 @@ PRODUCTS = {
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_product(benchmark, name, library):
     """NumPy comes last, since its BLAS leaves threads spinning."""
-    (rows, depth, columns, orders), random = PRODUCTS[name], np.random.default_rng(0)
+    rows, depth, columns, orders = PRODUCTS[name]
+    random = np.random.default_rng(0)
     a, b = (
         random.integers(-4, 5, shape).astype(np.float32, order)
         for shape, order in zip([(rows, depth), (depth, columns)], orders, strict=True)

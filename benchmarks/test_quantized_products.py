@@ -16,7 +16,7 @@ SETTINGS = [
     ("nf4", "float"),
     *((scheme, kind) for scheme in ("int8", "q8_0", "q6_0", "q5_0", "q4_0") for kind in ("float", "int8")),
 ]
-WIDTH, INNER, LAYERS, WORDS, ROOM = 576, 1536, 30, 49152, 256  # of a Llama with 135M parameters
+WIDTH, INNER, LAYERS, VOCABULARY, CONTEXT = 576, 1536, 30, 49152, 256  # of a Llama with 135M parameters
 
 
 @functools.cache
@@ -35,9 +35,9 @@ def product(shape, scheme, activations):
 @pytest.mark.parametrize(("vectors", "outputs"), [(1, 16384), (4, 16384), (256, 2048)])
 def test_linear(benchmark, vectors, outputs, scheme, activations):
     x, benchmark.group = normal(vectors, 4096), f"linear: {vectors} x 4096 x {outputs}"
-    found = benchmark(product((outputs, 4096), scheme, activations), x)
+    result = benchmark(product((outputs, 4096), scheme, activations), x)
     expected = x.numpy() @ normal(outputs, 4096).numpy().T
-    assert np.linalg.norm(found.numpy() - expected) < 0.12 * np.linalg.norm(expected)
+    assert np.linalg.norm(result.numpy() - expected) < 0.12 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("scheme", ["float32", "int8", "q4_0"])
@@ -46,8 +46,8 @@ def test_linear(benchmark, vectors, outputs, scheme, activations):
 def test_search(benchmark, queries, rows, metric, scheme):
     corpus = normal(rows, 384) if scheme == "float32" else quant.quantize(normal(rows, 384), scheme)
     benchmark.group = f"nearest: {queries} x 384 x {rows}, {metric}"
-    found = benchmark(nbt.nearest, normal(rows, 384)[:queries], corpus, 10, metric)
-    assert found.indices[:, 0].tolist() == [*range(queries)]
+    result = benchmark(nbt.nearest, normal(rows, 384)[:queries], corpus, 10, metric)
+    assert result.indices[:, 0].tolist() == [*range(queries)]
 
 
 @pytest.mark.parametrize(("scheme", "activations"), [("q8_0", "float"), ("q8_0", "int8"), ("q4_0", "int8")])
@@ -55,22 +55,22 @@ def test_decoded_token(benchmark, scheme, activations):
     attention = [(WIDTH, WIDTH), (WIDTH // 3, WIDTH), (WIDTH // 3, WIDTH), (WIDTH, WIDTH)]
     shapes = [*attention, (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)]
     layers = [[product(shape, scheme, activations) for shape in shapes] for _ in range(LAYERS)]
-    head = product((WORDS, WIDTH), scheme, activations)
+    head = product((VOCABULARY, WIDTH), scheme, activations)
 
     @nbt.fuse(strict=True)
     def step(x, cache, position):
-        seen = nbt.arange(ROOM)[None] <= position
+        mask = nbt.arange(CONTEXT)[None] <= position
         for (query, key, value, out, gate, up, down), (keys, values) in zip(layers, cache, strict=True):
             h = functional.rms_norm(x, WIDTH)
             keys[:, position], values[:, position] = key(h).reshape(3, -1), value(h).reshape(3, -1)
             heads = query(h).reshape(9, 1, -1)
-            mixed = functional.scaled_dot_product_attention(heads, keys, values, seen, enable_gqa=True)
-            x = x + out(mixed.reshape(WIDTH))
+            attended = functional.scaled_dot_product_attention(heads, keys, values, mask, enable_gqa=True)
+            x = x + out(attended.reshape(WIDTH))
             h = functional.rms_norm(x, WIDTH)
             x = x + down(functional.silu(gate(h)) * up(h))
         return head(functional.rms_norm(x, WIDTH))
 
-    arguments = normal(WIDTH), normal(LAYERS, 2, 3, ROOM, 64).copy(), nbt.Tensor(ROOM // 2)
+    arguments = normal(WIDTH), normal(LAYERS, 2, 3, CONTEXT, 64).copy(), nbt.Tensor(CONTEXT // 2)
     benchmark.group = "a decoded token"
     step(*arguments)
     assert nbt.isfinite(benchmark(step, *arguments)).all()

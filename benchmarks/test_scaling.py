@@ -1,4 +1,4 @@
-"""How each kernel family behaves at ten times the size, and on a machine whose cores are all taken."""
+"""How each kernel family behaves at ten times the size, and on a machine whose cores are all busy."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import pytest
 
 import nbtensor as nbt
 
-ROWS, WIDTH = 20_000, 512  # past the cache at the smaller size already
+ROWS, WIDTH = 20_000, 512  # even the smaller size does not fit in the cache
 
 
 def _gradient(x):

@@ -22,26 +22,26 @@ def banded(random, size):
     )
 
 
-def of_entries(random, size, rows, columns):
-    places = rows.astype(np.int32), columns.astype(np.int32)
-    return scipy.sparse.csr_array((random.normal(size=len(rows)), places), (size, size))
+def with_entries(random, size, rows, columns):
+    indices = rows.astype(np.int32), columns.astype(np.int32)
+    return scipy.sparse.csr_array((random.normal(size=len(rows)), indices), (size, size))
 
 
 def uniform(random, size):
-    return of_entries(random, size, *random.integers(size, size=(2, 10 * size)))
+    return with_entries(random, size, *random.integers(size, size=(2, 10 * size)))
 
 
 def power_law(random, size):
     """A few rows and columns hold most of the entries, as the hubs of a graph do."""
     ranks = (size * random.random((2, 10 * size)) ** 4).astype(int)
-    return of_entries(random, size, *random.permutation(size)[ranks])
+    return with_entries(random, size, *random.permutation(size)[ranks])
 
 
 PATTERNS = {"banded": banded, "random": uniform, "power_law": power_law}
 
 
 @functools.lru_cache(maxsize=1)
-def built(pattern):
+def matrix_of(pattern):
     return PATTERNS[pattern](np.random.default_rng(0), SIZE)
 
 
@@ -50,10 +50,8 @@ def built(pattern):
 @pytest.mark.parametrize("shape", [(SIZE,), (SIZE, 16)], ids=["vector", "matrix"])
 @pytest.mark.parametrize("pattern", PATTERNS, scope="module")
 def test_product(benchmark, pattern, shape, side, library):
-    matrix, x = (
-        built(pattern) if side == "A" else built(pattern).T,
-        np.random.default_rng(1).normal(size=shape),
-    )
+    matrix = matrix_of(pattern) if side == "A" else matrix_of(pattern).T
+    x = np.random.default_rng(1).normal(size=shape)
     left, right = (matrix, x) if library == "scipy" else (sparse.asarray(matrix), nbt.asarray(x))
     benchmark.group = f"sparse {pattern}: {side} @ {shape}"
     np.testing.assert_allclose(benchmark(left.__matmul__, right), matrix @ x, atol=1e-10)

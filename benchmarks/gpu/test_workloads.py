@@ -48,15 +48,12 @@ def on_gpu(name):
 def test_workload(benchmark, name, library):
     workload, module = workloads.WORKLOADS[name], pytest.importorskip(library)
     if getattr(workload, library) is None or not module.cuda.is_available():
-        pytest.skip(f"{library} has no comparable way")
+        pytest.skip(f"{library} has no comparable function")
     call = functools.partial(getattr(workload, library), module, *map(module.from_dlpack, on_gpu(name)))
     result, ours = nbt.from_dlpack(call()), workload.nbtensor(nbt, *on_gpu(name))
     error = nbt.linalg.vector_norm(result.astype("float32") - ours.astype("float32")).item()
-    assert (
-        error
-        <= (1e-3 if workload.dtype == "float32" else 1e-2)
-        * nbt.linalg.vector_norm(ours.astype("float32")).item()
-    )
+    tolerance = 1e-3 if workload.dtype == "float32" else 1e-2
+    assert error <= tolerance * nbt.linalg.vector_norm(ours.astype("float32")).item()
     benchmark.group = name
     benchmark.extra_info |= {"on_gpu": library, "bytes": sum(x.nbytes for x in (*on_gpu(name), ours))}
     benchmark.pedantic(call, **ROUNDS)

@@ -1,4 +1,4 @@
-"""What is timed on a GPU. Inputs are far larger than its cache, but for the rows that time a launch."""
+"""What is timed on a GPU. Inputs are far larger than its cache, except in the rows that time a launch."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ ROWS, COLUMNS = 32768, 4096
 
 
 class Workload(NamedTuple):
-    """`inputs(normal, random)` makes CuPy arrays. A function takes a library, and its views of those."""
+    """`inputs(normal, random)` makes CuPy arrays. Each other function takes a library and views of them."""
 
     inputs: Callable
     nbtensor: Callable
@@ -18,33 +18,33 @@ class Workload(NamedTuple):
     dtype: str = "float32"
 
 
-def alike(inputs, function, dtype="float32"):
+def same_in_each(inputs, function, dtype="float32"):
     return Workload(inputs, function, function, function if dtype == "float32" else None, dtype)
 
 
-def one(normal, random):
+def one_matrix(normal, random):
     return [normal(ROWS, COLUMNS)]
 
 
-def two(normal, random):
+def two_matrices(normal, random):
     return [normal(ROWS, COLUMNS), normal(ROWS, COLUMNS)]
 
 
-def line(normal, random):
+def long_vector(normal, random):
     return [normal(ROWS * COLUMNS // 4)]
 
 
-def rows_and_picks(normal, random):
+def rows_and_indices(normal, random):
     return [normal(ROWS * 8, 256), random.integers(0, ROWS * 8, ROWS * 8)]
 
 
 def _cupy_softmax(xp, x):
-    powers = xp.exp(x - x.max(axis=1, keepdims=True))
-    return powers / powers.sum(axis=1, keepdims=True)
+    exponentials = xp.exp(x - x.max(axis=1, keepdims=True))
+    return exponentials / exponentials.sum(axis=1, keepdims=True)
 
 
 def softmax(inputs, dtype="float32"):
-    return alike(inputs, lambda xp, x: xp.softmax(x, -1), dtype)._replace(
+    return same_in_each(inputs, lambda xp, x: xp.softmax(x, -1), dtype)._replace(
         cupy=_cupy_softmax if dtype == "float32" else None
     )
 
@@ -78,13 +78,13 @@ def _cupy_index_add(xp, x, index):
 
 
 def fused(inputs, function):
-    """Compiled by `fuse`, beside eager PyTorch."""
+    """Compile `function` with `fuse`, and run it eagerly in PyTorch."""
     compiled = nbt.fuse(lambda *arrays: function(nbt, *arrays), strict=True)
     return Workload(inputs, lambda xp, *arrays: compiled(*arrays), function, None)
 
 
 def fused_gradient(inputs, loss, count=1):
-    """By the first `count` inputs, of which the first's is the result."""
+    """Differentiate with respect to the first `count` inputs, and return the first gradient."""
 
     def on_torch(xp, *arrays):
         leaves = [x.detach().requires_grad_() for x in arrays[:count]]
@@ -95,12 +95,12 @@ def fused_gradient(inputs, loss, count=1):
 
 
 def _cauchy(xp, p, times, observed):
-    misfit = (observed - p[0] * xp.exp(-p[1] * times) - p[2]) / p[3]
-    return (xp.log1p(misfit * misfit) + xp.log(p[3])).sum()
+    residual = (observed - p[0] * xp.exp(-p[1] * times) - p[2]) / p[3]
+    return (xp.log1p(residual * residual) + xp.log(p[3])).sum()
 
 
 def _neighbour_loss(xp, w, x, same):
-    """That of the demo."""
+    """The demo's loss."""
     z = x @ w
     z = z / xp.linalg.vector_norm(z, axis=1, keepdims=True)
     return -xp.log((xp.softmax(z @ z.T * 20, 1) * same).sum(1)).mean()
@@ -131,7 +131,7 @@ def _heads(queries, keys):
     return lambda normal, random: [normal(4, 16, n, 64) for n in (queries, keys, keys)]
 
 
-def _coded_layer(vectors, rows, bits):
+def _quantized_layer(vectors, rows, bits):
     """Vectors, and the codes and scales of weights: int8 by rows, or int4 in blocks of 32."""
 
     def inputs(normal, random):
@@ -150,7 +150,7 @@ def _int8_linear(xp, x, codes, scale):
 
 
 def _torch_int8_linear(xp, x, codes, scale):
-    """Its integer product takes no fewer than 17 vectors."""
+    """PyTorch's integer product takes no fewer than 17 vectors."""
     step = x.abs().amax(1, keepdim=True) / 127
     rounded = (x / step).round().to(xp.int8)
     if len(x) < 32:
@@ -166,67 +166,74 @@ def _int4_linear(xp, x, codes, scale):
 
 
 WORKLOADS = {
-    "add_eight": alike(lambda normal, random: [normal(8), normal(8)], lambda xp, x, y: x + y),
-    "add": alike(two, lambda xp, x, y: x + y),
-    "add_bfloat16": alike(two, lambda xp, x, y: x + y, "bfloat16"),
-    "add_row": alike(lambda normal, random: [normal(ROWS, COLUMNS), normal(COLUMNS)], lambda xp, x, y: x + y),
-    "add_transposed": alike(
+    "add_eight": same_in_each(lambda normal, random: [normal(8), normal(8)], lambda xp, x, y: x + y),
+    "add": same_in_each(two_matrices, lambda xp, x, y: x + y),
+    "add_bfloat16": same_in_each(two_matrices, lambda xp, x, y: x + y, "bfloat16"),
+    "add_row": same_in_each(
+        lambda normal, random: [normal(ROWS, COLUMNS), normal(COLUMNS)], lambda xp, x, y: x + y
+    ),
+    "add_transposed": same_in_each(
         lambda normal, random: [normal(ROWS, COLUMNS), normal(COLUMNS, ROWS)], lambda xp, x, y: x + y.T
     ),
-    "exp": alike(one, lambda xp, x: xp.exp(x)),
-    "sum_all": alike(lambda normal, random: [normal(ROWS, COLUMNS) + 1], lambda xp, x: x.sum()),
-    "sum_rows": alike(one, lambda xp, x: x.sum(1)),
-    "sum_columns": alike(one, lambda xp, x: x.sum(0)),
-    "argmax_rows": alike(one, lambda xp, x: x.argmax(1)),
-    "norm_rows": alike(one, lambda xp, x: xp.linalg.norm(x, None, 1)),
-    "cumsum": alike(lambda normal, random: [normal(ROWS * COLUMNS) + 1], lambda xp, x: x.cumsum(0)),
-    "softmax": softmax(one),
-    "softmax_bfloat16": softmax(one, "bfloat16"),
+    "exp": same_in_each(one_matrix, lambda xp, x: xp.exp(x)),
+    "sum_all": same_in_each(lambda normal, random: [normal(ROWS, COLUMNS) + 1], lambda xp, x: x.sum()),
+    "sum_rows": same_in_each(one_matrix, lambda xp, x: x.sum(1)),
+    "sum_columns": same_in_each(one_matrix, lambda xp, x: x.sum(0)),
+    "argmax_rows": same_in_each(one_matrix, lambda xp, x: x.argmax(1)),
+    "norm_rows": same_in_each(one_matrix, lambda xp, x: xp.linalg.norm(x, None, 1)),
+    "cumsum": same_in_each(lambda normal, random: [normal(ROWS * COLUMNS) + 1], lambda xp, x: x.cumsum(0)),
+    "softmax": softmax(one_matrix),
+    "softmax_bfloat16": softmax(one_matrix, "bfloat16"),
     "softmax_long_rows": softmax(lambda normal, random: [normal(ROWS // 16, 50_257)]),
     "quantize": Workload(
-        one,
+        one_matrix,
         lambda xp, x: xp.quant.quantize(x, "int8").codes,
         lambda xp, x: (x / (x.abs().amax(1, keepdim=True) / 127)).round().to(xp.int8),
         lambda xp, x: xp.rint(x / (abs(x).max(1, keepdims=True) / 127)).astype(xp.int8),
     ),
-    "gather_rows": alike(rows_and_picks, lambda xp, x, index: x[index]),
+    "gather_rows": same_in_each(rows_and_indices, lambda xp, x, index: x[index]),
     "index_add": Workload(
-        rows_and_picks,
+        rows_and_indices,
         lambda xp, x, index: xp.index_add(x, index, x),
         lambda xp, x, index: x.index_add(0, index, x),
         _cupy_index_add,
     ),
-    "mask": alike(
+    "mask": same_in_each(
         lambda normal, random: [normal(ROWS, COLUMNS), normal(ROWS, COLUMNS) > 0], lambda xp, x, mask: x[mask]
     ),
-    "sort": sort(line),
-    "argsort": argsort(line),
+    "sort": sort(long_vector),
+    "argsort": argsort(long_vector),
     "argsort_rows": argsort(lambda normal, random: [normal(ROWS, 1000)]),
     "top_5": top_k(lambda normal, random: [normal(ROWS // 64, 300_000)], 5),
-    "top_1000": top_k(line, 1000),
-    "matmul_bfloat16": alike(
+    "top_1000": top_k(long_vector, 1000),
+    "matmul_bfloat16": same_in_each(
         lambda normal, random: [normal(ROWS // 4, COLUMNS), normal(COLUMNS, COLUMNS)],
         lambda xp, x, y: x @ y,
         "bfloat16",
     ),
     "int8_linear_of_one_vector": Workload(
-        _coded_layer(1, 2 * ROWS, 8), _int8_linear, _torch_int8_linear, None
+        _quantized_layer(1, 2 * ROWS, 8), _int8_linear, _torch_int8_linear, None
     ),
-    "int8_linear": Workload(_coded_layer(ROWS // 16, ROWS // 4, 8), _int8_linear, _torch_int8_linear, None),
-    "int4_linear_of_one_vector": Workload(_coded_layer(1, 2 * ROWS, 4), _int4_linear, None, None),
-    "int4_linear": Workload(_coded_layer(ROWS // 16, ROWS // 4, 4), _int4_linear, None, None),
+    "int8_linear": Workload(
+        _quantized_layer(ROWS // 16, ROWS // 4, 8), _int8_linear, _torch_int8_linear, None
+    ),
+    "int4_linear_of_one_vector": Workload(_quantized_layer(1, 2 * ROWS, 4), _int4_linear, None, None),
+    "int4_linear": Workload(_quantized_layer(ROWS // 16, ROWS // 4, 4), _int4_linear, None, None),
     "causal_attention": Workload(_heads(ROWS // 8, ROWS // 8), _attention, _attention, None),
     "attention_of_one_token": Workload(_heads(1, ROWS), _attention, _attention, None),
     "attention_gradient": fused_gradient(
         _heads(ROWS // 8, ROWS // 8), lambda xp, *qkv: (_attention(xp, *qkv) ** 2).sum(), 3
     ),
-    "fused_chain": fused(two, lambda xp, x, y: xp.tanh(x * y + 1) * xp.exp(-x * x) + xp.sqrt(y * y + 2)),
+    "fused_chain": fused(
+        two_matrices, lambda xp, x, y: xp.tanh(x * y + 1) * xp.exp(-x * x) + xp.sqrt(y * y + 2)
+    ),
     "fused_kernel_sum": fused(
         lambda normal, random: [normal(ROWS // 4, 3), normal(ROWS // 4, 3)],
         lambda xp, x, y: xp.exp(-((x[:, None] - y) ** 2).sum(2)).sum(1),
     ),
     "fused_standardize": fused(
-        one, lambda xp, x: (y := x - x.mean(1, keepdims=True)) / xp.sqrt((y * y).mean(1, keepdims=True))
+        one_matrix,
+        lambda xp, x: (y := x - x.mean(1, keepdims=True)) / xp.sqrt((y * y).mean(1, keepdims=True)),
     ),
     "fused_likelihood_gradient": fused_gradient(
         lambda normal, random: [abs(normal(4)) + 0.5, abs(normal(ROWS * 1024)), normal(ROWS * 1024)], _cauchy

@@ -55,7 +55,7 @@ def broadcast_prefix(template: Any, prefix: Any, what: str) -> list[Any]:
         pairs = []
     both_are_empty = isinstance(template, list | tuple | dict) and not template and not prefix
     if not pairs and not both_are_empty:
-        raise ValueError(f"{what} has {prefix!r:.60} for something that is not nested like that")
+        raise ValueError(f"{what} has {prefix!r:.60} for a value that is not nested in the same way")
     return [leaf for value, part in pairs for leaf in broadcast_prefix(value, part, what)]
 
 

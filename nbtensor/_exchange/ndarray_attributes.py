@@ -58,10 +58,11 @@ class Flags:
     @writeable.setter
     def writeable(self, value: bool) -> None:
         leave_trace("it sets flags.writeable; set it outside")
-        if (
-            value and not self.writeable and is_cuda(self._tensor.device)
-        ):  # another library may own the memory
-            raise ValueError("flags: a read-only tensor on a GPU stays so; write to a copy instead")
+        # On a GPU we cannot tell whether the library that owns the memory allows writes.
+        if value and not self.writeable and is_cuda(self._tensor.device):
+            raise ValueError(
+                "flags: a read-only tensor on a GPU cannot be made writeable; write to a copy instead"
+            )
         data = self._tensor._array.view()  # other tensors may hold the same array
         data.flags.writeable = bool(value)
         self._tensor._array = data

@@ -53,7 +53,9 @@ def put_along_axis(arr: Tensor, indices: TensorLike, values: TensorLike, axis: i
     if index.dtype.kind not in "iu":
         raise IndexError(f"put_along_axis: indices must be integers, not {index.dtype}")
     if index.ndim != x.ndim:
-        raise ValueError(f"put_along_axis: indices of shape {index.shape} do not fit {x.shape}")
+        raise ValueError(
+            f"put_along_axis: indices of shape {index.shape} need as many axes as the tensor's {x.shape}"
+        )
     lines = [arange(size, device=x.device)[:, *[None] * (x.ndim - k - 1)] for k, size in enumerate(x.shape)]
     x[*lines[:axis], index, *lines[axis + 1 :]] = values
 

@@ -27,6 +27,7 @@ from nbtensor._ops.write import update_at
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
+# The ufuncs whose `reduce` or `accumulate` is one op of ours. Any other is composed from its elementwise op.
 _REDUCTIONS = {np.add: reduction.sum, np.multiply: reduction.prod}
 _SCANS = {np.add: cumsum, np.multiply: cumprod}
 _EXTREMES = {
@@ -58,7 +59,9 @@ class UfuncMethods:
         casting: str = "same_kind",
     ) -> Tensor:
         if self.ufunc.nout != 1:
-            raise TypeError(f"{self.name}: a ufunc with several results takes no options")
+            raise TypeError(
+                f"{self.name}: options such as `where` are not supported for a ufunc with several results"
+            )
         out, device = None if out is None else as_target(out, self.name), device_of((*inputs, out, where))
         operands = [x if type(x) in dtypes.WEAK else as_tensor(x, self.name, device) for x in inputs]
         *kinds, kind = self.ufunc.resolve_dtypes(
@@ -111,10 +114,8 @@ class UfuncMethods:
         else:
             x = x.astype(dtype, copy=False)
             start = None if initial is None else as_initial(initial, x, self.name)
-            reduced = (self._reduce_pairwise if self.is_associative else self._reduce_sequentially)(
-                x, axes, start, where
-            )
-            result = reduced.reshape(shapes.after_reduction(x.shape, axes, keepdims))
+            reduce = self._reduce_pairwise if self.is_associative else self._reduce_sequentially
+            result = reduce(x, axes, start, where).reshape(shapes.after_reduction(x.shape, axes, keepdims))
         return store_if_out(result, out, self.name)
 
     def _reducible(self, x: TensorLike, dtype: DTypeLike | None, out: Tensor | None) -> tuple[Tensor, Any]:
