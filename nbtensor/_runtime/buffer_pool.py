@@ -22,7 +22,7 @@ POOLED_BYTES = 1 << 17  # the smallest pooled size; from about here, malloc may 
 CAPACITY = 1 << 30  # the most bytes in the pool's list, and so the most that can be idle
 MAX_BLOCKS = 64  # the most blocks in the list, which bounds the linear search
 SLACK = 1.25  # how much larger than the request a reused block may be
-ALIGNMENT = 64
+ALIGNMENT = 64  # in bytes: a cache line, and the widest vector
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ class _PooledBlock:
         return getrefcount(self.memory)
 
 
-_IDLE = _PooledBlock(0).references()
+_IDLE = _PooledBlock(0).references()  # the reference count of a block that has no view
 _blocks: list[_PooledBlock] = []  # most recently used first, since that is likeliest to be in cache
 
 
@@ -50,7 +50,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     size = prod(shape) * dtype.itemsize
     if size < POOLED_BYTES:
         return np.empty(shape, dtype)
-    array = _reused(shape, dtype, size)
+    array = _reuse(shape, dtype, size)
     return _allocate(shape, dtype, size) if array is None else array
 
 
@@ -77,7 +77,8 @@ def idle_bytes() -> int:
     return sum(block.size for block in _blocks.copy() if block.references() == _IDLE)
 
 
-def _reused(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[Any] | None:
+def _reuse(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[Any] | None:
+    """Return an array over an idle block of a suitable size, or None if there is none."""
     for block in _blocks:
         if getrefcount(block.memory) == _IDLE and size <= block.size <= size * SLACK:
             array: NDArray[Any] = np.ndarray(shape, dtype, block.memory, block.offset)

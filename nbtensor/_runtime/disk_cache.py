@@ -24,11 +24,11 @@ from llvmlite import binding as llvm
 from nbtensor._base.diagnostics import PerformanceWarning, warn
 
 PACKAGE = Path(__file__).parent.parent
-COMPILED_SOURCES = ("_base", "_runtime", "_kernels")
+COMPILED_SOURCES = ("_base", "_runtime", "_kernels")  # an edit in any of these folders changes every key
 DEFAULT_MEGABYTES = 500  # the cache's size limit, unless NBTENSOR_CACHE_MB is set
 ABANDONED_SECONDS = 3600  # a partial file of this age is assumed to have no writer
-KEY_LENGTH = 40
-TROUBLE = (OSError, RuntimeError, ImportError)
+KEY_LENGTH = 40  # in hexadecimal digits
+TROUBLE = (OSError, RuntimeError, ImportError)  # what an unusable cache directory raises
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _bytes_until_trim = 0  # what this process may add before it checks the cache's size again
@@ -41,7 +41,7 @@ def key_for(description: str) -> str:
 
 
 def load(key: str) -> bytes | None:
-    """The code stored under `key`, or None if it is missing, damaged or open to other users."""
+    """The code stored under `key`, or None if it is missing, damaged or writable by other users."""
     try:
         with open(path := directory() / f"{key}.kernel", "rb") as file:
             if not _is_trusted(os.fstat(file.fileno())):
@@ -89,6 +89,7 @@ def _write(key: str, code: bytes) -> None:
 
 
 def _make_room(added: int, most: int) -> None:
+    """Keep the cache within `most` bytes. Listing it is slow, so each trim frees a sixteenth to spare."""
     global _bytes_until_trim
     _bytes_until_trim -= added
     if _bytes_until_trim < 0:

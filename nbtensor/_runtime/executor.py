@@ -31,13 +31,17 @@ WORDS_SLOT, STATUS_SLOT, PLAN_SLOT, STATE_SLOT, WORK_SLOT, TIME_SLOT, ZERO_SLOT,
     range(9)
 )
 # The header of a plan: the functions that it calls, the commands' offset, the first to run, and their number.
+# The slot for each array follows from BINDINGS on.
 RELEASE, ACQUIRE, TO_INT, FROM_INT, SIGNALS, CLOCK, POLL, COMMANDS, FIRST, COUNT, BINDINGS = range(11)
-FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)  # the fields of a command, and its size
+# The fields of a command, and its size. LIMIT says which field of the control array bounds its threads.
+FUNCTION, TASKS, WORDS, LIMIT, MOST_THREADS, COMMAND = range(6)
 CHECK, JUMP_IF, JUMP_UNLESS = range(3)  # opcodes, which take the place of a function's address
 RUN_JOB, BOARD, THREADS, BLAS_THREADS = range(4)  # the fields of the array from `control`
 
 INTERRUPTED = 1 << 32  # the status once a signal handler has raised
-WORK_BETWEEN_POLLS = 1 << 20  # in cheap operations on one element; less polls sooner, but more often
+# Work is counted in cheap operations on one element. A smaller budget answers Ctrl-C sooner, but reads the
+# clock more often.
+WORK_BETWEEN_POLLS = 1 << 20
 POLL_TICKS = 100 if sys.platform == "win32" else 100_000  # a tenth of a second, by the C library's `clock`
 
 SERIAL = np.array([0, 0, 1, 1], int64)  # the control array for a plan that needs no workers
@@ -101,6 +105,8 @@ def _poll() -> Function:
 
 @direct
 def _execute() -> Function:
+    """The interpreter of a plan. It returns a Python int, or null if a signal handler has raised."""
+
     def execute(table: int, arguments: int, count: int) -> int:
         plan, given = pointer(data_of(table), np.int64), pointer(arguments, np.int64)
         frame, pool = data_of(given[0]), pointer(data_of(given[1]), np.int64)

@@ -32,7 +32,10 @@ def fma(a: Scalar, b: Scalar, c: Scalar) -> Scalar:
 
 @intrinsic
 def polynomial(x: Scalar, coefficients: tuple[float, ...]) -> Scalar:
-    """The polynomial with these coefficients, constant term first, by Horner's rule."""
+    """The polynomial with these coefficients, constant term first.
+
+    It is evaluated by Horner's rule, or by Estrin's scheme in a function that is marked `scalar_code`.
+    """
 
 
 @intrinsic
@@ -54,11 +57,8 @@ def multiply_in_any_order(a: Scalar, b: Scalar) -> Scalar:
 
 
 @intrinsic
-def whole(x: Scalar, way: str) -> Scalar:
-    """Round a float to an integral value.
-
-    `way` is the literal "floor", "ceil", "trunc" or "rint", as in C.
-    """
+def whole(x: Scalar, mode: str) -> Scalar:
+    """Round a float to an integral value. `mode` is the literal "floor", "ceil", "trunc" or "rint"."""
 
 
 @intrinsic
@@ -182,12 +182,12 @@ def multiply_by_tables(
 
 @intrinsic
 def call(address: int, *arguments: int) -> None:
-    """Call the C function at `address`, which takes 64-bit integers or pointers."""
+    """Call the C function at `address`, with 64-bit integers or pointers. Its result is read as int64."""
 
 
 @intrinsic
 def atomic_load(p: Pointer, i: int) -> Scalar:
-    """Read `p[i]`. Like the other atomics, this is sequentially consistent."""
+    """Read `p[i]`. Like the other atomics, this takes int64 and is sequentially consistent."""
 
 
 @intrinsic

@@ -25,7 +25,8 @@ class CompiledOnly:
     """Something that compiled code calls, and that Python cannot."""
 
     def __call__(self, *arguments: Any) -> NoReturn:
-        raise TypeError(f"{getattr(self, '__name__', 'this function')} runs only inside a kernel")
+        name = getattr(self, "__name__", "this function")
+        raise TypeError(f"`{name}` cannot be called from Python; call it from a kernel")
 
 
 class Jitable(CompiledOnly):

@@ -69,16 +69,17 @@ class Kernel:
         pack, launcher = _builtins()
         signature, words, scratch_bytes = pack(*arguments)
         if (function := self._by_signature.get(signature)) is None:
-            function = self._by_signature[signature] = self._compiled(arguments)
+            function = self._by_signature[signature] = self._compile(arguments)
         return launch(launcher, threads, function, tasks, scratch_bytes, words)
 
     def bind(self, *arguments: Any) -> BoundKernel:
         """Compile for these arguments and pack them, once for any number of launches."""
         values = [recorder().address(x) if isinstance(x, DeviceArray) else x for x in arguments]
         _, words, scratch_bytes = _builtins()[0](*values)
-        return BoundKernel(self._compiled(arguments), words, scratch_bytes, arguments, self._read_only)
+        return BoundKernel(self._compile(arguments), words, scratch_bytes, arguments, self._read_only)
 
-    def _compiled(self, arguments: tuple[Any, ...]) -> int:
+    def _compile(self, arguments: tuple[Any, ...]) -> int:
+        """The address of the task function for the types of these arguments."""
         if (kinds := tuple(map(_kind, arguments))) not in self._by_kinds:
             description = f"{self._description}{kinds!r}"
             self._by_kinds[kinds] = native.load(description, lambda: self._entry(kinds), self._compiler)
@@ -151,6 +152,7 @@ def _pack() -> Function:
     """
 
     def pack(bound: int, arguments: int, count: int) -> int:
+        # `types` holds ndarray, Scratch and float. Anything else is read as an int.
         (api, types), given, scratch_bytes = abi.tables_of(bound), pointer(arguments, np.int64), 0
         result = call(api[abi.NEW_TUPLE], 3)
         if not result:
@@ -170,6 +172,7 @@ def _pack() -> Function:
             elif kind == types[1]:
                 number, size = abi.number_and_size(call(api[abi.GET_ITEM], given[k], 0))
                 key[k], words[k] = ~number, scratch_bytes
+                # Round up to whole cache lines, and add one, so that threads never share a line.
                 scratch_bytes += (
                     call(api[abi.INT_VALUE], call(api[abi.GET_ITEM], given[k], 1)) * size + 127 & -64
                 )

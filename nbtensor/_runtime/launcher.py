@@ -23,7 +23,7 @@ from nbtensor._runtime.python_abi import ACQUIRE, INT_VALUE, NEW_INT, RELEASE, d
 from nbtensor._runtime.thread_count import MAX_THREADS, get_num_threads
 
 KEPT_SCRATCH = 1 << 20  # the most bytes for each thread that a context keeps between launches
-LEAST_SCRATCH = 1 << 15
+LEAST_SCRATCH = 1 << 15  # the fewest bytes in a context, so that small launches seldom have to grow it
 
 # The header of a context. THREADS_READY may be below THREADS_REQUESTED if a worker failed to start. DIRECTION
 # is a bit that launchers may flip, so that successive launches traverse memory in opposite directions.
@@ -38,14 +38,15 @@ _caller = _Caller()
 
 
 def launch(launcher: Callable[..., int], most_threads: int | None, *arguments: Any) -> None:
+    """Call `launcher` with this thread's context, and grow that until the tasks have run."""
     context, threads = _caller.context, get_num_threads()
     if most_threads and most_threads < threads:
         threads = most_threads
     while need := launcher(context, threads, *arguments):
-        context = _enlarged(context, *divmod(need, MAX_THREADS + 1))
+        context = _grow_context(context, *divmod(need, MAX_THREADS + 1))
 
 
-def _enlarged(old: Array, size: int, threads: int) -> Array:
+def _grow_context(old: Array, size: int, threads: int) -> Array:
     """Return a new context with at least `size` bytes of scratch memory and `threads` threads requested."""
     size, threads = max(size, int(old[CAPACITY]), LEAST_SCRATCH), max(threads, int(old[THREADS_REQUESTED]))
     board, ready = thread_pool.board(threads)

@@ -30,7 +30,7 @@ from nbtensor._runtime.native import direct
 LINE = 16  # words between two counters, which avoids false sharing
 
 # The board's fields. IN_USE is the callers' lock, and ACTIVE counts the workers in the job. TICKET is the
-# serial number of the open job, or 0 between jobs.
+# serial number of the open job, or 0 between jobs. WAIT, SIGNAL and YIELD are addresses of C functions.
 IN_USE, ACTIVE, TICKET = 0, LINE, 2 * LINE
 LAST_TICKET, FUNCTION, ARGUMENTS, TASKS, THREADS, WAIT, SIGNAL, YIELD = range(TICKET + 1, TICKET + 9)
 BOARD_WORDS = 3 * LINE
@@ -53,6 +53,7 @@ def _worker_record(board: Pointer, thread: int) -> Pointer:
 
 @jitable
 def _work(board: Pointer, thread: int) -> None:
+    """Wake two more threads, run this thread's own tasks, and then steal from each other thread in turn."""
     tasks, threads = board[TASKS], board[THREADS]
     for child in range(2 * thread + 1, min(2 * thread + 3, threads)):  # wake-ups fan out as a tree
         record = _worker_record(board, child)
@@ -70,6 +71,8 @@ def _work(board: Pointer, thread: int) -> None:
 
 @direct
 def run_job() -> Function:
+    """The caller's side: publish a job, work on it as thread 0, and wait for the workers that joined."""
+
     def run_job(address: int, function: int, arguments: int, tasks: int, threads: int) -> None:
         board = pointer(address, np.int64)
         if atomic_swap(board, IN_USE, 1):  # another caller has the workers, so run serially
@@ -96,6 +99,8 @@ def run_job() -> Function:
 
 @direct
 def serve() -> Function:
+    """A worker's main loop: join each new job, and between jobs spin, then yield, then sleep."""
+
     def serve(address: int) -> None:
         record = pointer(address, np.int64)
         board, thread = pointer(record[BOARD], np.int64), record[NUMBER]

@@ -96,7 +96,7 @@ def _words(path: str) -> list[str]:
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
-    """Exposes our pool to threadpoolctl. That finds pools by shared library, so this claims NumPy's file."""
+    """Exposes our pool to threadpoolctl, which finds pools by shared library. So this claims NumPy's."""
 
     user_api = internal_api = "nbtensor"
     filename_prefixes = ("_multiarray_umath",)

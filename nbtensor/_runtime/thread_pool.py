@@ -18,10 +18,7 @@ from nbtensor._runtime.thread_count import MAX_THREADS
 
 
 def board(threads: int) -> tuple[int, int]:
-    """Start workers as needed.
-
-    Return the address of the job board, and how many of `threads` are available.
-    """
+    """Start workers as needed. Return the job board's address, and how many of `threads` are available."""
     pool = _pool
     if pool.threads < threads:
         threads = pool.grow(threads)
@@ -64,7 +61,7 @@ class _Pool:
         # Never freed, since workers outlive the interpreter's shutdown.
         self.address = _python_api("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)(words, 8)
         if not self.address:
-            raise MemoryError("no memory for the thread pool")
+            raise MemoryError(f"cannot allocate {8 * words} bytes for the thread pool; free some memory")
         self._board = (c_int64 * words).from_address(self.address)
         self._board[scheduler.WAIT] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         self._board[scheduler.SIGNAL] = _address(ctypes.pythonapi.PyThread_release_lock)

@@ -19,9 +19,17 @@ from nbtensor._runtime.intrinsics import address_of, advance, atomic_swap, call,
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import direct
 
-# The fields of the state: the number of the check that failed with its two operands, the functions to call,
-# the thread pool, the other contexts, the values saved outside all loops, and whether a checkpoint is due.
-# The caller's own context starts at OWN.
+# The fields of the state:
+#   STATUS, FIRST, SECOND     the number of the check that failed, and its two operands
+#   LOCK, HAS_FAILED          a spin lock on the caller's stack, and a flag that the first failure sets
+#   SERVICE, DONE, ANSWER     the callback to Python, whether it finished, and its result
+#   REFILL, RENEW             the addresses of `refill` and `renew`
+#   RUN_JOB, BOARD, THREADS   the thread pool
+#   IS_ON_GPU                 whether the arrays are in a GPU's memory
+#   CONTEXTS, CONTEXT_WORDS   the address of the chunks' contexts, and the size of each
+#   FRAME                     the address of the values that are saved outside all loops
+#   IS_FULL                   whether a checkpoint is due
+#   OWN                       the start of the caller's own context
 STATUS, FIRST, SECOND, LOCK, SERVICE, DONE, ANSWER, REFILL, RUN_JOB, BOARD, THREADS = range(11)
 RENEW, HAS_FAILED, IS_ON_GPU, CONTEXTS, CONTEXT_WORDS, FRAME, IS_FULL, OWN = range(11, 19)
 RAISED, NO_ROOM = -1, -2  # statuses: a callback raised, or a GPU's arena is exhausted
@@ -41,6 +49,7 @@ ALIGNMENT = 64
 
 @jitable
 def record(address: int) -> Pointer:
+    """A pointer to words of bookkeeping, in an alias class that no array shares."""
     return in_space(pointer(address, np.int64), 0)
 
 
@@ -66,6 +75,8 @@ def ask(state: Pointer, request: int, first: int, second: int) -> int:
 
 @direct
 def refill() -> Function:
+    """Give an arena `size` more bytes: from Python for the caller's context, or else from its stack."""
+
     def refill(address: int, context: int, arena: int, size: int) -> None:
         state, own = record(address), record(context)
         root = advance(state, OWN)
@@ -121,6 +132,7 @@ def renew() -> Function:
 
 @jitable
 def grow(state: Pointer, own: Pointer, block: Pointer, size: int, has_twin: bool) -> bool:
+    """Give a remembered block at least `size` bytes. Return False if there is no memory."""
     return call(state[RENEW], address_of(state), address_of(own), address_of(block), size, 1 + has_twin) != 0
 
 
@@ -131,11 +143,13 @@ def block_size(state: Pointer, address: int) -> int:
 
 @jitable
 def context(state: Pointer, number: int) -> Pointer:
+    """The context of chunk `number` of a parallel loop."""
     return record(state[CONTEXTS] + 8 * number * state[CONTEXT_WORDS])
 
 
 @jitable
 def launch(state: Pointer, function: int, shared: Pointer, tasks: int) -> None:
+    """Run the tasks of a parallel loop, each of which gets the address of the `shared` words."""
     threads = min(tasks, state[THREADS])
     if threads > 1:
         call(state[RUN_JOB], state[BOARD], function, address_of(shared), tasks, threads)
@@ -162,6 +176,7 @@ def is_full(state: Pointer) -> int:
 
 @jitable
 def keep_frame(state: Pointer, address: int) -> int:
+    """Store the address of the outermost frame of saved values, for the reverse sweep."""
     state[FRAME] = address
     return address
 

@@ -89,14 +89,14 @@ return total"""
 )
 def test_scalar_kernels_mean_what_they_do_in_numba(source):
     function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(_inferred(source))
-    peer = simulator_numba.linker_with(LOWERINGS).linked(define("function(a, b)", source.split("\n")))
+    peer = simulator_numba.linker_with(LOWERINGS).link(define("function(a, b)", source.split("\n")))
     peer = numba.njit(peer, error_model="numpy")
     for a, b in itertools.product((-7, 0, 2, 9), (-3, 0, 2, 5)):
         assert function(a, b) == peer(a, b)
 
 
 def test_operators_give_numbas_types():
-    e, context = Emitter("", "", BUILTINS, infers=True), cpu_target.typing_context
+    e, context = Emitter("", "", BUILTINS, infers_types=True), cpu_target.typing_context
     context.refresh()
     names = {
         "+": "add",
@@ -124,12 +124,12 @@ def test_operators_give_numbas_types():
         ("if a:\n    c = 1\nreturn c", "`c` is not set"),
         ("for i in range(a):\n    pass\nreturn i", "`i` is not set"),
         ("c = 0\nwhile a:\n    c = pointer(b, np.int8)\nreturn c", "`c` is not set"),
-        ("return a if a else pointer(b, np.int8)", "share no type"),
+        ("return a if a else pointer(b, np.int8)", "no common type"),
         ("return np.float32(a) ** 2", "float exponent"),
         ("return math.copysign(np.float32(a), np.int8(b))", "narrow integer"),
-        ("for i in reversed(a):\n    pass", "loops over a range"),
+        ("for i in reversed(a):\n    pass", "needs a range"),
         ("return min(a, b, key=abs)", "by position"),
-        ("assert a", "cannot hold `assert a`"),
+        ("assert a", "does not support the syntax `assert a`"),
     ],
 )
 def test_syntax_that_might_differ_from_numba_is_refused(source, message):

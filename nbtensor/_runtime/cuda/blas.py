@@ -16,7 +16,7 @@ from nbtensor._base.dtypes import Array, DType
 MULTIPLY = "cublasGemmStridedBatchedEx"
 FAILED = 1 << 16  # added to a status of cuBLAS, to tell it from the driver's
 FULL_PRECISION_SUMS = 16  # a math mode: no reduced-precision reductions, and no TF32
-ANY_ALGORITHM = -1
+ANY_ALGORITHM = -1  # CUBLAS_GEMM_DEFAULT
 
 _STACK = c_void_p, c_int, c_int, c_int64  # an operand's address, type, leading dimension and batch stride
 PARAMETERS: dict[str, list[Any]] = {
@@ -26,7 +26,7 @@ PARAMETERS: dict[str, list[Any]] = {
     MULTIPLY: [c_void_p, *[c_int] * 5, c_void_p, *_STACK, *_STACK, c_void_p, *_STACK, *[c_int] * 3],
 }
 
-# For each dtype, the codes for the type of the elements and of the arithmetic.
+# For each dtype, the `cudaDataType` of the elements and the `cublasComputeType_t` of the arithmetic.
 TYPES = {
     "float16": (2, 68),
     "bfloat16": (14, 68),

@@ -23,16 +23,16 @@ def _bytes(e: Emitter, word: Any) -> Register:
 
 
 def _dp4a(e: Emitter, a: Any, b: Any, total: Any) -> Register:
-    operands = e.alike(int32, a, b, total)
+    operands = e.cast_all(int32, a, b, total)
     return e.call("llvm.nvvm.idp4a.s.s", operands[0], *operands)
 
 
 def _portable_dp4a(e: Emitter, a: Any, b: Any, total: Any) -> Register:
-    left, right = e.alike(int32, _bytes(e, a), _bytes(e, b))
+    left, right = e.cast_all(int32, _bytes(e, a), _bytes(e, b))
     products, total = e.emit(f"mul {left}, {right.name}", int32, 4), e.cast(total, int32)
     return e.emit(f"add {total}, {e.call('llvm.vector.reduce.add.v4i32', total, products).name}", int32)
 
 
 def _pick_bytes(e: Emitter, a: Any, b: Any, picks: Sequence[int]) -> Register:
     """A GPU does this shuffle in one `prmt` instruction."""
-    return e.emit(f"bitcast {e.picked(_bytes(e, a), picks, _bytes(e, b))} to i32", uint32)
+    return e.emit(f"bitcast {e.shuffle(_bytes(e, a), picks, _bytes(e, b))} to i32", uint32)

@@ -1,7 +1,7 @@
 """Compiling a Python function to PTX through numba-cuda. This needs no GPU and no driver.
 
-This module is slow to import, so it loads only on a miss in the disk cache, or if the quick search for
-libNVVM fails.
+This module is slow to import, so it loads only on a miss in the disk cache, or if `cuda.pathfinder` does not
+find libNVVM.
 """
 
 from __future__ import annotations
@@ -52,11 +52,12 @@ def libdevice() -> str:
 
 
 def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]) -> str:
+    """Compile `function` as the kernel `name`, for thread blocks of up to `threads`."""
     signature = types.void(*[WORD] * function.__code__.co_argcount)
     bounds = (threads, function.min_blocks) if hasattr(function, "min_blocks") else threads
     with global_compiler_lock, _compiling_for(capability):
         code, _ = cuda.compile_ptx(
-            _linker(capability).linked(function), signature, cc=capability, launch_bounds=bounds
+            _linker(capability).link(function), signature, cc=capability, launch_bounds=bounds
         )
     code = re.sub(r"(?m)^\.common .*NumbaEnv.*\n", "", code)  # globals that nothing reads
     return code.replace(re.findall(r"\.entry\s+([\w$]+)", code)[0], name)
@@ -85,13 +86,13 @@ def _compiling_for(capability: tuple[int, int]) -> Iterator[None]:
 def _linker(capability: tuple[int, int]) -> Linker:
     """One linker for each compute capability, since compiled device functions are specific to it."""
     jit = cuda.jit(device=True, forceinline=True)
-    lowerings = _lowerings | (_from_ampere_on if capability >= (8, 0) else {})
+    lowerings = _lowerings | (_ampere_lowerings if capability >= (8, 0) else {})
     intrinsics = {name: intrinsic(typer) for name, typer in lowerings.items()}
     linker = Linker(
         intrinsics, jit, functools.partial(overload, jit_options={"forceinline": True}, strict=False)
     )
     for function in (barrier, shuffle, shuffle_xor, ballot, multiply_high):
-        intrinsics[function.__name__] = jit(linker.linked(function))
+        intrinsics[function.__name__] = jit(linker.link(function))
     return linker
 
 
@@ -115,17 +116,17 @@ def multiply_high(a: int, b: int) -> Scalar:
     return np.int64(cuda.libdevice.umul64hi(a, b))
 
 
-def _generic(builder: Any, p: Any, element: Any) -> Any:
+def _generic_pointer(builder: Any, p: Any, element: Any) -> Any:
     """Cast to the generic address space, which Numba's pointers use. NVVM infers the original space again."""
     return builder.addrspacecast(p, element.as_pointer())
 
 
 _lowerings = lowerings_with(
-    lambda builder, address, element, _: _generic(
+    lambda builder, address, element, _: _generic_pointer(
         builder, builder.inttoptr(address, element.as_pointer(GLOBAL_SPACE)), element
     )
 )
-lowers, _from_ampere_on = _lowerings.add, Lowerings()
+lowers, _ampere_lowerings = _lowerings.add, Lowerings()
 
 
 def _special_register(name: str) -> Any:
@@ -159,7 +160,7 @@ def shared(scalar_type: Any, count: Any) -> Any:
             module, ir.ArrayType(element, length), module.get_unique_name("tile"), SHARED_SPACE
         )
         array.linkage, array.align, array.initializer = "internal", 16, array.value_type(ir.Undefined)
-        return _generic(builder, builder.gep(array, [I32(0), I32(0)]), element)
+        return _generic_pointer(builder, builder.gep(array, [I32(0), I32(0)]), element)
 
     return types.CPointer(kind)(scalar_type, count), emit
 
@@ -169,9 +170,9 @@ def _from_libdevice(name: str, builder: Any, *values: Any) -> Any:
 
 
 @lowers
-def whole(x: Any, way: Any) -> Any:
-    name = constant(way)
-    return x(x, way), lambda _, builder, x, way: _from_libdevice(name, builder, x)
+def whole(x: Any, mode: Any) -> Any:
+    name = constant(mode)
+    return x(x, mode), lambda _, builder, x, mode: _from_libdevice(name, builder, x)
 
 
 @lowers
@@ -216,12 +217,12 @@ def narrow_half(x: Any) -> Any:
     )
 
 
-@_from_ampere_on.add
+@_ampere_lowerings.add
 def converts_bfloat16() -> Any:
     return types.boolean(), lambda *_: I1(True)
 
 
-@_from_ampere_on.add
+@_ampere_lowerings.add
 def narrow_bfloat16(x: Any) -> Any:
     return types.uint16(types.float32), lambda _, builder, x: _instruction(
         builder, "cvt.rn.bf16.f32 $0, $1;", "=h,f", I16, x

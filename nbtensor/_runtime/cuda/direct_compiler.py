@@ -16,7 +16,7 @@ from nbtensor._runtime.cuda.byte_lowering import byte_builtins
 from nbtensor._runtime.cuda.direct_lowering import builtins_with
 from nbtensor._runtime.direct.builtins import IN_LIBM, libm
 from nbtensor._runtime.direct.emitter import Emitter, Register, type_of
-from nbtensor._runtime.direct.translator import translated
+from nbtensor._runtime.direct.translator import translate
 from nbtensor._runtime.jit import Function
 
 TRIPLE = "nvptx64-nvidia-cuda"
@@ -33,7 +33,7 @@ def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]
     bounds = f'"nvvm.maxntid"="{threads}"'
     if hasattr(function, "min_blocks"):
         bounds += f' "nvvm.minctasm"="{function.min_blocks}"'
-    text = translated(e, function, name).replace("define", "define ptx_kernel", 1)
+    text = translate(e, function, name).replace("define", "define ptx_kernel", 1)
     module = llvm.parse_assembly(text.replace("nounwind", f"nounwind convergent {bounds}", 1))
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -68,13 +68,13 @@ def _link_libdevice(module: Any, name: str) -> None:
     passes.run(module, llvm.create_pass_builder(_machine(NEWEST), llvm.create_pipeline_tuning_options(0)))
 
 
-def _generic(e: Emitter, pointer: str, space: int, dtype: DType) -> Register:
+def _generic_pointer(e: Emitter, pointer: str, space: int, dtype: DType) -> Register:
     """Cast to the generic address space. LLVM infers the original space again."""
     return e.emit(f"addrspacecast ptr addrspace({space}) {pointer} to ptr", dtype, is_pointer=True)
 
 
 _builtins = builtins_with(
-    lambda e, address, dtype, _: _generic(
+    lambda e, address, dtype, _: _generic_pointer(
         e, e.emit(f"inttoptr {address} to ptr addrspace(1)", dtype).name, 1, dtype
     )
 )
@@ -102,7 +102,7 @@ def shared(e: Emitter, scalar_type: Any, count: int) -> Register:
     e.declarations[name] = (
         f"{name} = internal addrspace(3) global [{count} x {type_of(dtype)}] undef, align 16"
     )
-    return _generic(e, name, 3, dtype)
+    return _generic_pointer(e, name, 3, dtype)
 
 
 @builtin
@@ -110,12 +110,12 @@ def barrier(e: Emitter) -> None:
     e.call("llvm.nvvm.barrier.cta.sync.aligned.all", None, e.cast(0, int32))
 
 
-def _exchanged(e: Emitter, mode: str, x: Register, lane: Any) -> Register:
+def _warp_shuffle(e: Emitter, mode: str, x: Register, lane: Any) -> Register:
     """A warp shuffle. The instruction moves 32 bits, so a 64-bit value takes two."""
     bits = e.bitcast(x, SIGNED[x.dtype.itemsize])
     if bits.dtype == int64:
         low, high = (
-            _exchanged(e, mode, e.cast(half, uint32), lane) for half in (bits, e.binary(">>", bits, 32))
+            _warp_shuffle(e, mode, e.cast(half, uint32), lane) for half in (bits, e.binary(">>", bits, 32))
         )
         return e.bitcast(e.binary("|", low, e.binary("<<", high, 32)), x.dtype)
     operands = [e.cast(operand, int32) for operand in (EVERY_LANE, bits, lane, LAST_LANE)]
@@ -124,12 +124,12 @@ def _exchanged(e: Emitter, mode: str, x: Register, lane: Any) -> Register:
 
 @builtin
 def shuffle(e: Emitter, x: Register, lane: Any) -> Register:
-    return _exchanged(e, "idx", x, lane)
+    return _warp_shuffle(e, "idx", x, lane)
 
 
 @builtin
 def shuffle_xor(e: Emitter, x: Register, bits: Any) -> Register:
-    return _exchanged(e, "bfly", x, bits)
+    return _warp_shuffle(e, "bfly", x, bits)
 
 
 @builtin

@@ -21,7 +21,7 @@ class Builtins(dict[Any, Callable[..., Any]]):
 
 
 def builtins_with(global_pointer: Callable[[Emitter, Register, DType, int], Register]) -> Builtins:
-    """`global_pointer(e, address, dtype, alignment)` gives a pointer into the GPU's memory."""
+    """The shared builtins. `global_pointer(e, address, dtype, alignment)` points into the GPU's memory."""
     builtins = Builtins(BUILTINS | {intrinsics.registers: BUILTINS[common.on_stack]})
 
     @builtins.add

@@ -17,9 +17,11 @@ def gpu_for(device: str) -> Gpu:
     if (recording := recorder.get()) is not None:
         return recording
     if device not in opened:
-        number, (kind, found) = int(device[5:] or 0), provider()
-        if number >= found:
-            raise RuntimeError(f"there is no device {device!r}: the GPUs are numbered from 0 to {found - 1}")
+        number, (kind, gpu_count) = int(device[5:] or 0), provider()
+        if number >= gpu_count:
+            raise RuntimeError(
+                f"there is no device {device!r}: the GPUs are numbered from 0 to {gpu_count - 1}"
+            )
         opened.setdefault(device, kind(device, number))
     return opened[device]
 

@@ -11,7 +11,7 @@ from typing import Any
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # attributes of a device
 DEVICE_ORDINAL = 9  # an attribute of a pointer
 WITHOUT_TIMING = 2  # a flag of an event
-OUT_OF_MEMORY = 2
+OUT_OF_MEMORY = 2  # a status
 
 _HANDLE, _INT = POINTER(c_void_p), POINTER(c_int)
 PARAMETERS: dict[str, list[Any]] = {
@@ -37,6 +37,7 @@ PARAMETERS: dict[str, list[Any]] = {
     "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
     "cuGetErrorString": [c_int, POINTER(c_char_p)],
 }
+# What to add to the driver's message, by status.
 HINTS = {
     3: "; a process that was forked after CUDA started cannot use it, so start workers with 'spawn'",
     222: "; the driver is older than the CUDA toolkit, so update it, or install the toolkit of its version",
@@ -45,7 +46,7 @@ HINTS = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Raises OSError if there is no driver."""
+    """The driver's shared library. Raises OSError if there is none."""
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 

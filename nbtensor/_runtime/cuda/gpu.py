@@ -24,7 +24,7 @@ from nbtensor._runtime.cuda import blas
 from nbtensor._runtime.jit import Function
 
 MAX_BLOCKS, MAX_THREADS = 2**31 - 1, 1024
-MAX_ARGUMENTS = 4095
+MAX_ARGUMENTS = 4095  # 64-bit words, which fill the 32,764 bytes that a launch may pass
 OUR_STREAM = 1  # as the driver, DLPack and the CUDA array interface all number it
 
 
@@ -49,11 +49,11 @@ class Gpu(abc.ABC):
 
     @abc.abstractmethod
     def write(self, address: int, source: Array) -> None:
-        """Copy a dense array from the host, which may be changed as soon as this returns."""
+        """Copy a contiguous array from the host. The caller may change it as soon as this returns."""
 
     @abc.abstractmethod
     def read(self, address: int, target: Array) -> None:
-        """Wait for earlier work, and fill a dense array on the host."""
+        """Wait for earlier work, and fill a contiguous array on the host."""
 
     @abc.abstractmethod
     def load(
@@ -90,7 +90,7 @@ class Gpu(abc.ABC):
         return contextlib.nullcontext()
 
     def multiply(self, a: blas.Matrices, b: blas.Matrices, out: DeviceArray) -> None:
-        """Fill the dense stack `out` with the products. Halves are summed in float32."""
+        """Fill the contiguous batch `out` with `a @ b`. Half-precision products are summed in float32."""
         with self._lock, self.current():
             if status := self.function(blas.MULTIPLY)(self.blas_handle(), *blas.arguments(a, b, out)):
                 raise self.error(blas.FAILED + status)

@@ -17,7 +17,7 @@ def ptx(function: Function, name: str, threads: int, capability: tuple[int, int]
 
 
 def assembled(code: str, capability: tuple[int, int]) -> bytes:
-    """Assemble PTX into a cubin. That spares the driver a compile, and suits one older than the toolkit.
+    """Assemble PTX into a cubin. A driver loads that with no compile, even if it is older than the toolkit.
 
     If nvJitLink is missing or too old, this returns the PTX itself, which the driver also accepts.
     """

@@ -35,7 +35,7 @@ class CudaKernel:
 
 
 def kernel_family(factory: Callable[..., Function]) -> Callable[..., CudaKernel]:
-    """Turn a factory of kernel functions into one of kernels."""
+    """Turn a factory of kernel functions into a cached factory of kernels."""
     return functools.cache(functools.wraps(factory)(lambda *variant: CudaKernel(factory, variant)))
 
 

@@ -20,33 +20,35 @@ class Linker:
     intrinsics: dict[str, Any]
     jit: Callable[[Function], Any]
     overload: Callable[[Function], Any]
-    _translated: dict[Any, Any] = field(default_factory=dict)
+    _cache: dict[Any, Any] = field(default_factory=dict)
 
-    def linked(self, function: Any) -> Function:
+    def link(self, function: Any) -> Function:
         """A copy of `function` that sees Numba's own objects in place of the markers."""
         code, scope = function.__code__, function.__globals__
         used = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-        names = {name: self._resolved(scope[name]) for name in (*used, "__name__") if name in scope}
-        cells = tuple(CellType(self._resolved(cell.cell_contents)) for cell in function.__closure__ or ())
+        names = {name: self._resolve(scope[name]) for name in (*used, "__name__") if name in scope}
+        cells = tuple(CellType(self._resolve(cell.cell_contents)) for cell in function.__closure__ or ())
         return FunctionType(code, names, function.__name__, function.__defaults__, cells)
 
-    def _resolved(self, value: Any) -> Any:
+    def _resolve(self, value: Any) -> Any:
         if isinstance(value, Intrinsic):
             return self.intrinsics[value.name]
         if not isinstance(value, Jitable | ByKind):
             return value
-        if value not in self._translated:
+        if value not in self._cache:
             made = (
-                self.jit(self.linked(value.function)) if isinstance(value, Jitable) else self._chooser(value)
+                self.jit(self.link(value.function))
+                if isinstance(value, Jitable)
+                else self._overload_by_kind(value)
             )
-            self._translated[value] = made
-        return self._translated[value]
+            self._cache[value] = made
+        return self._cache[value]
 
-    def _chooser(self, marker: Any) -> Function:
+    def _overload_by_kind(self, marker: Any) -> Function:
         def chosen(*arguments: Any) -> None: ...
 
         def choose(*types: Any) -> Function:
-            return self.linked(marker.versions[as_dtype(types[0]).kind].function)
+            return self.link(marker.versions[as_dtype(types[0]).kind].function)
 
         self.overload(chosen)(choose)
         return chosen

@@ -14,7 +14,7 @@ from nbtensor._runtime.jit import Function
 
 
 def lowerings_with(global_pointer: Function) -> Lowerings:
-    """`global_pointer(builder, address, element, alignment)` gives a pointer into the GPU's memory."""
+    """The shared lowerings. `global_pointer(builder, address, element, alignment)` points into GPU memory."""
     lowerings = Lowerings(LOWERINGS)
 
     @lowerings.add

@@ -35,17 +35,17 @@ def count() -> int:
     missing_packages = f"{' and '.join(missing)}: {INSTALL}" if missing else ""
     try:
         driver.call("cuInit", 0)
-        found = driver.result_of("cuDeviceGetCount")
+        gpu_count = driver.result_of("cuDeviceGetCount")
     except (OSError, RuntimeError) as error:
         also = f" It also needs {missing_packages}." if missing_packages else ""
         raise RuntimeError(
             f"device 'cuda' needs an NVIDIA GPU with its driver installed ({error}).{also} {SIMULATE}"
         ) from None
-    if missing_packages or not found:
+    if missing_packages or not gpu_count:
         raise RuntimeError(f"device 'cuda' needs {missing_packages or 'an NVIDIA GPU'}. {SIMULATE}")
     versions.require(*versions.BOUNDS)
     libnvvm()
-    return found
+    return gpu_count
 
 
 def libnvvm() -> str:
@@ -138,7 +138,7 @@ class Nvidia(Gpu):
         def launch(blocks: int, threads: int, words: Sequence[Any]) -> None:
             get_context(_thread.context_pointer)
             if _thread.context.value != context:
-                with self._switched():
+                with self._in_our_context():
                     return launch(blocks, threads, words)
             pack(_thread.words, 0, *[word if type(word) is int else word.address for word in words])
             if status := start(kernel, blocks, 1, 1, threads, 1, 1, 0, None, _thread.pointers, None):
@@ -168,7 +168,7 @@ class Nvidia(Gpu):
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         _context_getter()(_thread.context_pointer)
-        return _NO_SWITCH if _thread.context.value == self._context else self._switched()
+        return _NO_SWITCH if _thread.context.value == self._context else self._in_our_context()
 
     def call(self, module: str, name: str, arrays: Sequence[DeviceArray], options: dict[str, Any]) -> Any:
         function = getattr(imported(f"{'cupyx' if module.startswith('scipy') else 'cupy'}.{module}"), name)
@@ -213,7 +213,7 @@ class Nvidia(Gpu):
         return image
 
     @contextlib.contextmanager
-    def _switched(self) -> Iterator[None]:
+    def _in_our_context(self) -> Iterator[None]:
         """Make our context current, and restore the previous one afterwards.
 
         A thread that had none keeps ours if this is the first GPU.

@@ -111,9 +111,9 @@ def lookup(table: Any, index: Any) -> Any:
 
 
 @lowers
-def whole(x: Any, way: Any) -> Any:
-    name = f"llvm.{constant(way)}"
-    return x(x, way), lambda _, builder, x, way: builder.call(
+def whole(x: Any, mode: Any) -> Any:
+    name = f"llvm.{constant(mode)}"
+    return x(x, mode), lambda _, builder, x, mode: builder.call(
         builder.module.declare_intrinsic(name, [x.type]), [x]
     )
 

@@ -50,7 +50,7 @@ from nbtensor._runtime.intrinsics import address_of, advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
 COUNT = 2  # of simulated GPUs
-ALIGNMENT = 256
+ALIGNMENT = 256  # in bytes, as from cudaMalloc
 COMPILER = "nbtensor._runtime.cuda.simulator_compiler"  # imported only on a miss in the disk cache
 DIVERGENCE = "not all threads reached the same barrier or warp collective"
 POISON = 0x7F  # fills uninitialized memory: it is huge both as an index and as a float
@@ -142,6 +142,7 @@ class Simulator(Gpu):
         return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(function)
 
     def _launch(self, handle: int, blocks: int, *rest: int) -> None:
+        """Emulate `cuLaunchKernel`."""
         (launch, count), threads, places = self._kernels[handle], rest[2], rest[7]
         addresses = (ctypes.c_int64 * count).from_address(places)
         launch(blocks, threads, [ctypes.c_int64.from_address(address).value for address in addresses])
@@ -159,6 +160,7 @@ class Simulator(Gpu):
         quiet().run(np.copyto, self._stack(count, m, n, 0, *rest[10:14]), product, "unsafe")
 
     def _stack(self, count: int, rows: int, columns: int, transposed: int, *stack: int) -> Array:
+        """A NumPy view of a batch of column-major matrices, from its four arguments to cuBLAS."""
         address, code, pitch, step = stack
         if pitch < (columns if transposed else rows):
             raise RuntimeError("cuBLAS would refuse columns that overlap")
@@ -220,6 +222,8 @@ def _numba_version() -> str:
 
 @native.native
 def _scheduler() -> Function:
+    """Run a launch. Blocks come from both ends of the grid in turn, and warps reverse at each barrier."""
+
     def run(address: int, step: int, blocks: int) -> None:
         state = pointer(address, np.int64)
         warps = state[THREADS] // WARP

@@ -21,8 +21,8 @@ from nbtensor._runtime.direct.compiler import machine
 from nbtensor._runtime.jit import Function
 
 FOREIGN_PREFIXES = ("numba", "_numba", "NRT", "Py", "_Py")
-GLUED = ("nbtensor_field", "nbtensor_suspend")
-for _name in GLUED:
+GLUE_FUNCTIONS = ("nbtensor_field", "nbtensor_suspend")
+for _name in GLUE_FUNCTIONS:
     llvm.add_symbol(_name, 1)  # Numba links a copy of its own, which is never run
 
 # The kernel is inlined into `start`, so that every suspension is in the coroutine itself.
@@ -77,9 +77,9 @@ def object_code(function: Function, symbol: str) -> bytes:
     """Compile `function`, which takes 64-bit integers, as the C function `symbol`."""
     numbers = range(function.__code__.co_argcount)
     if hasattr(function, "is_direct"):
-        module = simulator_direct.lowered(function, "kernel")
+        module = simulator_direct.lower(function, "kernel")
     else:
-        module = simulator_numba.lowered(function, "kernel", _linker)
+        module = simulator_numba.lower(function, "kernel", _linker)
     glue = GLUE.format(
         simulator_state=simulator_state,
         symbol=symbol,
@@ -92,7 +92,7 @@ def object_code(function: Function, symbol: str) -> bytes:
         ),
     )
     module.link_in(llvm.parse_assembly(glue))
-    for name in ("kernel", *GLUED):
+    for name in ("kernel", *GLUE_FUNCTIONS):
         module.get_function(name).linkage = "internal"
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     # Wide vectors would need more alignment than a coroutine's frame has.
@@ -171,7 +171,7 @@ def barrier() -> Any:
     return types.void(), emit
 
 
-def _shuffled(builder: Any, value: Any, width: int, lane: Any) -> Any:
+def _warp_shuffle(builder: Any, value: Any, width: int, lane: Any) -> Any:
     bits = ir.IntType(width)
     answer = _suspend(builder, simulator_state.SHUFFLE, builder.zext(builder.bitcast(value, bits), I64), lane)
     return builder.bitcast(builder.trunc(answer, bits), value.type)
@@ -179,14 +179,14 @@ def _shuffled(builder: Any, value: Any, width: int, lane: Any) -> Any:
 
 @lowers
 def shuffle(x: Any, lane: Any) -> Any:
-    return x(x, WORD), lambda _, builder, value, lane: _shuffled(builder, value, x.bitwidth, lane)
+    return x(x, WORD), lambda _, builder, value, lane: _warp_shuffle(builder, value, x.bitwidth, lane)
 
 
 @lowers
 def shuffle_xor(x: Any, bits: Any) -> Any:
     def emit(_: Any, builder: Any, value: Any, bits: Any) -> Any:
         lane = builder.xor(builder.load(_field(builder, simulator_state.THREAD)), bits)
-        return _shuffled(builder, value, x.bitwidth, lane)
+        return _warp_shuffle(builder, value, x.bitwidth, lane)
 
     return x(x, WORD), emit
 

@@ -14,16 +14,16 @@ from nbtensor._runtime.cuda.byte_lowering import byte_builtins
 from nbtensor._runtime.cuda.direct_lowering import builtins_with
 from nbtensor._runtime.cuda.intrinsics import SHARED_BYTES
 from nbtensor._runtime.direct.emitter import Emitter, Register
-from nbtensor._runtime.direct.translator import translated
+from nbtensor._runtime.direct.translator import translate
 from nbtensor._runtime.jit import Function
 
 _WORD = Register("", int64)
 
 
-def lowered(function: Function, symbol: str) -> Any:
+def lower(function: Function, symbol: str) -> Any:
     """The LLVM module in which `symbol` is `function`."""
     e = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], _builtins | byte_builtins(None))
-    return llvm.parse_assembly(translated(e, function, symbol))
+    return llvm.parse_assembly(translate(e, function, symbol))
 
 
 def _field(e: Emitter, number: int, dtype: DType = int64) -> Register:
@@ -78,16 +78,16 @@ def barrier(e: Emitter) -> None:
     _suspend(e, simulator_state.BARRIER, 0, 0)
 
 
-def _shuffled(e: Emitter, x: Register, lane: Any) -> Register:
+def _warp_shuffle(e: Emitter, x: Register, lane: Any) -> Register:
     bits = e.bitcast(x, SIGNED[x.dtype.itemsize])
     return e.bitcast(e.cast(_suspend(e, simulator_state.SHUFFLE, bits, lane), bits.dtype), x.dtype)
 
 
 @builtin
 def shuffle(e: Emitter, x: Register, lane: Any) -> Register:
-    return _shuffled(e, x, lane)
+    return _warp_shuffle(e, x, lane)
 
 
 @builtin
 def shuffle_xor(e: Emitter, x: Register, bits: Any) -> Register:
-    return _shuffled(e, x, e.binary("^", e.load(_field(e, simulator_state.THREAD), _WORD), bits))
+    return _warp_shuffle(e, x, e.binary("^", e.load(_field(e, simulator_state.THREAD), _WORD), bits))

@@ -35,11 +35,11 @@ def linker_with(lowerings: Lowerings) -> Linker:
     )
 
 
-def lowered(function: Function, symbol: str, linker: Linker) -> Any:
+def lower(function: Function, symbol: str, linker: Linker) -> Any:
     """An LLVM module in which only `symbol` is visible, and all else is to be inlined into that."""
     signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
     with _our_settings():
-        compiled = numba.cfunc(signature, **OPTIONS)(linker.linked(function))
+        compiled = numba.cfunc(signature, **OPTIONS)(linker.link(function))
         module = llvm.parse_assembly(compiled.inspect_llvm().replace(" noinline", " alwaysinline"))
         for value in (*module.functions, *module.global_variables):
             if value.name == compiled.native_name:

@@ -10,7 +10,8 @@ from nbtensor._runtime.cuda.intrinsics import fetch_add
 from nbtensor._runtime.jit import Pointer, jitable
 from nbtensor._runtime.workspace import ADDRESS, CAPACITY, FIRST, NO_ROOM, SECOND, STATUS, TWIN
 
-FAILURES, FREE, FREE_END, WORDS = range(SECOND + 1, SECOND + 5)  # the rest of the kernels' state
+# The rest of the kernels' state: a count of failures, the bounds of the arena's free memory, and the size.
+FAILURES, FREE, FREE_END, WORDS = range(SECOND + 1, SECOND + 5)
 
 
 @jitable

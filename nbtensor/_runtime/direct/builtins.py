@@ -20,7 +20,7 @@ from nbtensor._runtime.direct.emitter import (
     suffix_of,
 )
 
-BUILTINS: dict[Any, Callable[..., Any]] = {}
+BUILTINS: dict[Any, Callable[..., Any]] = {}  # from what a kernel calls to the function that emits its IR
 
 IN_LIBM = (
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erfc", "exp", "expm1",
@@ -28,7 +28,7 @@ IN_LIBM = (
 )  # fmt: skip
 
 
-class Divergent(Exception):
+class NoVectorForm(Exception):
     """Raised for an operation with no vector form, so that the enclosing call is scalarized."""
 
 
@@ -39,10 +39,14 @@ def builtin(function: Callable[..., Any]) -> None:
 
 
 def _floats(e: Emitter, *values: Any) -> list[Register]:
+    """Convert the operands of a `math` function to float64, unless all are float32."""
     kinds = {dtype_of(x) for x in values}
-    if e.infers and len(values) > 1 and any(kind.kind != "f" and kind.itemsize < 4 for kind in kinds):
-        raise TypeError("convert a narrow integer to a float before passing it to a function of two floats")
-    return e.alike(float32 if kinds == {float32} else float64, *values)
+    if e.infers_types and len(values) > 1 and any(kind.kind != "f" and kind.itemsize < 4 for kind in kinds):
+        raise TypeError(
+            f"a function of two floats got {' and '.join(str(dtype_of(x)) for x in values)}; "
+            "convert the narrow integer to a float first"
+        )
+    return e.cast_all(float32 if kinds == {float32} else float64, *values)
 
 
 def _llvm(name: str, e: Emitter, *values: Register) -> Register:
@@ -52,7 +56,7 @@ def _llvm(name: str, e: Emitter, *values: Register) -> Register:
 def libm(name: str, e: Emitter, *values: Any) -> Register:
     """Call the C function `name`, or its float32 variant, such as `sinf`."""
     if lanes_of(*values) > 1:
-        raise Divergent
+        raise NoVectorForm
     operands = _floats(e, *values)
     suffix = "f" if operands[0].dtype == float32 else ""
     return e.call(name + suffix, operands[0], *operands)
@@ -65,10 +69,10 @@ def _abs(e: Emitter, x: Any) -> Register:
     return e.select(e.compare(">=", x, e.cast(0, x.dtype)), x, e.negative(x))
 
 
-def _extreme(operator: str, e: Emitter, a: Any, b: Any, *others: Any) -> Register:
-    a, b = e.alike(np.promote_types(dtype_of(a), dtype_of(b)), a, b)
-    found = e.select(e.compare(operator, b, a), b, a)
-    return _extreme(operator, e, found, *others) if others else found
+def _min_or_max(operator: str, e: Emitter, a: Any, b: Any, *others: Any) -> Register:
+    a, b = e.cast_all(np.promote_types(dtype_of(a), dtype_of(b)), a, b)
+    result = e.select(e.compare(operator, b, a), b, a)
+    return _min_or_max(operator, e, result, *others) if others else result
 
 
 BUILTINS |= {getattr(math, name): functools.partial(libm, name) for name in IN_LIBM}
@@ -76,8 +80,8 @@ BUILTINS |= {
     abs: _abs,
     complex: Emitter.complex,
     len: lambda _, items: len(items),
-    min: functools.partial(_extreme, "<"),
-    max: functools.partial(_extreme, ">"),
+    min: functools.partial(_min_or_max, "<"),
+    max: functools.partial(_min_or_max, ">"),
     math.sqrt: lambda e, x: _llvm("sqrt", e, *_floats(e, x)),
     math.copysign: lambda e, x, y: _llvm("copysign", e, *_floats(e, x, y)),
 }
@@ -102,7 +106,7 @@ def select(e: Emitter, condition: Any, a: Any, b: Any) -> Any:
 
 @builtin
 def fma(e: Emitter, a: Any, b: Any, c: Any) -> Any:
-    return _llvm("fmuladd", e, *e.alike(dtype_of(a), a, b, c))
+    return _llvm("fmuladd", e, *e.cast_all(dtype_of(a), a, b, c))
 
 
 @builtin
@@ -128,7 +132,7 @@ def _estrin_polynomial(e: Emitter, x: Register, coefficients: tuple[float, ...])
 
 
 def _in_any_order(instruction: str, e: Emitter, x: Any, y: Any) -> Any:
-    x, y = e.alike(dtype_of(x), x, y)
+    x, y = e.cast_all(dtype_of(x), x, y)
     return e.emit(f"{instruction} {x}, {y.name}", x.dtype, x.lanes)
 
 
@@ -153,8 +157,8 @@ def lookup(e: Emitter, table: tuple[float, ...], index: Any) -> Any:
 
 
 @builtin
-def whole(e: Emitter, x: Register, way: str) -> Any:
-    return _llvm(way, e, x)
+def whole(e: Emitter, x: Register, mode: str) -> Any:
+    return _llvm(mode, e, x)
 
 
 @builtin
@@ -296,4 +300,4 @@ def unlikely(e: Emitter, condition: Any) -> Any:
 
 @builtin
 def extreme(e: Emitter, x: Any, y: Any, which: str) -> Any:
-    return _llvm(which, e, *e.alike(dtype_of(x), x, y))
+    return _llvm(which, e, *e.cast_all(dtype_of(x), x, y))

@@ -28,7 +28,7 @@ def same_width_op(e: Emitter, name: str, a: Register, b: Any) -> Register:
     return e.emit(f"{name} {a}, {e.cast(b, a.dtype, a.lanes).name}", a.dtype, a.lanes)
 
 
-def _viewed(e: Emitter, x: Register, dtype: DType) -> Register:
+def _reinterpret(e: Emitter, x: Register, dtype: DType) -> Register:
     lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
     return e.emit(f"bitcast {x} to {type_of(dtype, lanes)}", dtype, lanes)
 
@@ -38,9 +38,11 @@ def _load(e: Emitter, address: Any, count: int) -> Register:
     return e.load(start, e.cast(0, uint8, count))
 
 
-def _shifted_words(e: Emitter, name: str, x: Register, counts: Sequence[int]) -> Register:
+def _shift_words(e: Emitter, name: str, x: Register, counts: Sequence[int]) -> Register:
     """Shift each 32-bit word of `x` by its own count. x86 has no such shift for single bytes."""
-    return _viewed(e, same_width_op(e, name, _viewed(e, x, int32), constant_vector(counts, int32)), uint8)
+    return _reinterpret(
+        e, same_width_op(e, name, _reinterpret(e, x, int32), constant_vector(counts, int32)), uint8
+    )
 
 
 def _nibbles(e: Emitter, pairs: Register, distance: int, high_first: bool) -> Register:
@@ -52,10 +54,10 @@ def _nibbles(e: Emitter, pairs: Register, distance: int, high_first: bool) -> Re
             if high_first
             else (wide, same_width_op(e, "shl", wide, 4))
         )
-        return same_width_op(e, "and", _viewed(e, same_width_op(e, "or", low, high), uint8), 15)
+        return same_width_op(e, "and", _reinterpret(e, same_width_op(e, "or", low, high), uint8), 15)
     counts = [4 * (half != high_first) for half in (0, 1) for _ in range(4)]
     return same_width_op(
-        e, "and", _shifted_words(e, "lshr", e.picked(pairs, [*range(NIBBLES // 2)] * 2), counts), 15
+        e, "and", _shift_words(e, "lshr", e.shuffle(pairs, [*range(NIBBLES // 2)] * 2), counts), 15
     )
 
 
@@ -63,13 +65,13 @@ def _high_bits(e: Emitter, address: Any, bits: int) -> Register:
     """The bits of each code above its low four, shifted into position."""
     owners, shifts = zip(*(top_place(j, bits) for j in range(NIBBLES)), strict=True)
     size = max(owners) + 1
-    repeated = e.picked(_load(e, address, size), [*range(size)] * (NIBBLES // size))
+    repeated = e.shuffle(_load(e, address, size), [*range(size)] * (NIBBLES // size))
     if bits == 6:  # four codes in a row have the same shift
         return same_width_op(
-            e, "shl", same_width_op(e, "and", _shifted_words(e, "lshr", repeated, shifts[::4]), 3), 4
+            e, "shl", same_width_op(e, "and", _shift_words(e, "lshr", repeated, shifts[::4]), 3), 4
         )
     masks = constant_vector([1 << shift for shift in shifts], uint8)
-    is_set = e.compare("==", same_width_op(e, "and", e.picked(repeated, owners), masks), masks)
+    is_set = e.compare("==", same_width_op(e, "and", e.shuffle(repeated, owners), masks), masks)
     return e.select(is_set, e.cast(16, uint8), 0)
 
 
@@ -82,21 +84,21 @@ def load_codes(e: Emitter, address: Any, bits: int, distance: int, high_first: b
 
 @_builtin
 def some_lanes(e: Emitter, x: Register, first: int, width: int) -> Any:
-    return x if width == x.lanes else e.picked(x, range(first, first + width))
+    return x if width == x.lanes else e.shuffle(x, range(first, first + width))
 
 
 @_builtin
 def view_lanes(e: Emitter, x: Register, scalar_type: Any) -> Any:
-    return _viewed(e, x, np.dtype(scalar_type))
+    return _reinterpret(e, x, np.dtype(scalar_type))
 
 
 @_builtin
 def picked_lanes(e: Emitter, a: Register, b: Register, lanes: tuple[int, ...]) -> Any:
-    return e.picked(a, lanes, b)
+    return e.shuffle(a, lanes, b)
 
 
-def _joined(e: Emitter, low: Register, high: Register) -> Register:
-    return e.picked(low, range(2 * low.lanes), high)
+def _concatenate(e: Emitter, low: Register, high: Register) -> Register:
+    return e.shuffle(low, range(2 * low.lanes), high)
 
 
 def _has_vnni(e: Emitter) -> bool:
@@ -109,10 +111,10 @@ def _add_quads(e: Emitter, total: Register, unsigned: Register, signed: Register
     lanes = total.lanes
     if lanes > (16 if "+avx512bw" in e.features else 4 if e.is_arm else 8):
         halves = (
-            [e.picked(x, range(k * x.lanes // 2, (k + 1) * x.lanes // 2)) for x in (total, unsigned, signed)]
+            [e.shuffle(x, range(k * x.lanes // 2, (k + 1) * x.lanes // 2)) for x in (total, unsigned, signed)]
             for k in range(2)
         )
-        return _joined(e, *(_add_quads(e, *half) for half in halves))
+        return _concatenate(e, *(_add_quads(e, *half) for half in halves))
     if e.is_arm:
         return _add_signed_quads(e, total, e.cast(unsigned, int8), signed)
     if _has_vnni(e):
@@ -128,7 +130,7 @@ def _add_quads(e: Emitter, total: Register, unsigned: Register, signed: Register
         return same_width_op(e, "add", total, e.call(f"llvm.x86.{names[1]}", total, pairs, ones))
     products = same_width_op(e, "mul", e.cast(unsigned, int16), signed)
     for k in range(4):
-        total = same_width_op(e, "add", total, e.picked(products, range(k, 4 * lanes, 4)))
+        total = same_width_op(e, "add", total, e.shuffle(products, range(k, 4 * lanes, 4)))
     return total
 
 
@@ -140,7 +142,7 @@ def _add_signed_quads(e: Emitter, total: Register, a: Register, b: Register) -> 
     if "+dotprod" in e.features:
         return e.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, a, b)
     products = same_width_op(e, "mul", e.cast(a, int16), b)
-    low, high = (e.picked(products, range(k, k + 8)) for k in (0, 8))
+    low, high = (e.shuffle(products, range(k, k + 8)) for k in (0, 8))
     pairs = e.call("llvm.aarch64.neon.addp.v8i16", low, low, high)  # only two of -128 * -128 would overflow
     return same_width_op(e, "add", total, e.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total, pairs))
 
@@ -167,14 +169,14 @@ def saturates(e: Emitter) -> Any:
 
 @_builtin
 def crowded_pairs(e: Emitter, signed: Register) -> Any:
-    pairs = _viewed(e, signed, int16)
+    pairs = _reinterpret(e, signed, int16)
     sums = same_width_op(
         e,
         "add",
         same_width_op(e, "ashr", pairs, 8),
         same_width_op(e, "ashr", same_width_op(e, "shl", pairs, 8), 8),
     )
-    beyond = e.compare(">", _viewed(e, same_width_op(e, "add", sums, 128), uint16), e.cast(256, uint16))
+    beyond = e.compare(">", _reinterpret(e, same_width_op(e, "add", sums, 128), uint16), e.cast(256, uint16))
     return BYTE_BUILTINS[byte_lanes.lane_bits](e, beyond)
 
 
@@ -211,11 +213,11 @@ def look_up_nibbles(e: Emitter, table: Register, address: Any, distance: int, hi
             (same_width_op(e, "lshr", x, 4 * high_first), same_width_op(e, "shl", x, 28 + 4 * high_first))
             for x in pairs
         )
-        halves = [_viewed(e, same_width_op(e, "or", *pair), int32) for pair in both]
+        halves = [_reinterpret(e, same_width_op(e, "or", *pair), int32) for pair in both]
     else:
         wide = e.cast(_load(e, address, NIBBLES // 2), int32)
         halves = [same_width_op(e, "lshr", wide, 4 * (half != high_first)) for half in (0, 1)]
-    return _joined(e, *(e.call("llvm.x86.avx512.permvar.sf.512", table, table, x) for x in halves))
+    return _concatenate(e, *(e.call("llvm.x86.avx512.permvar.sf.512", table, table, x) for x in halves))
 
 
 def _look_up_by_shuffles(e: Emitter, table: Register, codes: Register) -> Register:
@@ -225,24 +227,26 @@ def _look_up_by_shuffles(e: Emitter, table: Register, codes: Register) -> Regist
     x86 the codes are first distributed to the halves in groups of four.
     """
     if not e.is_arm:
-        codes = _viewed(e, e.picked(_viewed(e, codes, int32), (0, 2, 4, 6, 1, 3, 5, 7)), uint8)
+        codes = _reinterpret(e, e.shuffle(_reinterpret(e, codes, int32), (0, 2, 4, 6, 1, 3, 5, 7)), uint8)
     elif codes.lanes > 16:
-        return _joined(
-            e, *(_look_up_by_shuffles(e, table, e.picked(codes, range(k, k + 16))) for k in (0, 16))
+        return _concatenate(
+            e, *(_look_up_by_shuffles(e, table, e.shuffle(codes, range(k, k + 16))) for k in (0, 16))
         )
-    shuffle, planes = "llvm.aarch64.neon.tbl1.v16i8" if e.is_arm else "llvm.x86.avx2.pshuf.b", []
+    instruction, planes = "llvm.aarch64.neon.tbl1.v16i8" if e.is_arm else "llvm.x86.avx2.pshuf.b", []
     for k in range(4):
-        plane = e.picked(_viewed(e, table, uint8), [*range(k, 64, 4)] * (codes.lanes // 16))
+        plane = e.shuffle(_reinterpret(e, table, uint8), [*range(k, 64, 4)] * (codes.lanes // 16))
         is_used = e.call(f"llvm.vector.reduce.or.v{codes.lanes}i8", e.cast(0, uint8), plane)
-        planes.append(e.select(is_used, e.call(shuffle, codes, plane, codes), 0))
-    lows, highs = (_interleaved(e, planes[k], planes[k + 1], uint16) for k in (0, 2))
-    return _joined(e, *(_joined(e, *_interleaved(e, *x, float32)) for x in zip(lows, highs, strict=True)))
+        planes.append(e.select(is_used, e.call(instruction, codes, plane, codes), 0))
+    lows, highs = (_interleave(e, planes[k], planes[k + 1], uint16) for k in (0, 2))
+    return _concatenate(
+        e, *(_concatenate(e, *_interleave(e, *x, float32)) for x in zip(lows, highs, strict=True))
+    )
 
 
-def _interleaved(e: Emitter, low: Register, high: Register, dtype: DType) -> list[Register]:
+def _interleave(e: Emitter, low: Register, high: Register, dtype: DType) -> list[Register]:
     """Interleave two registers into two of the wider `dtype`, as x86's unpack-low and unpack-high do."""
     count, half = low.lanes, 8 // low.dtype.itemsize
     orders = (
         [k + side for k in range(count) if k // half % 2 == which for side in (0, count)] for which in (0, 1)
     )
-    return [_viewed(e, e.picked(low, order, high), dtype) for order in orders]
+    return [_reinterpret(e, e.shuffle(low, order, high), dtype) for order in orders]

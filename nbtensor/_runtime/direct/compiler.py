@@ -15,7 +15,7 @@ from nbtensor._runtime import disk_cache
 from nbtensor._runtime.direct.builtins import BUILTINS, FOR_SCALARS
 from nbtensor._runtime.direct.byte_builtins import BYTE_BUILTINS
 from nbtensor._runtime.direct.emitter import Emitter
-from nbtensor._runtime.direct.translator import translated
+from nbtensor._runtime.direct.translator import translate
 from nbtensor._runtime.jit import Function
 
 # By default LLVM uses only half of each AVX-512 register. It also emits gathers, which microcode security
@@ -25,12 +25,12 @@ X86_TUNING = "-prefer-256-bit,+prefer-no-gather,+prefer-no-scatter"
 
 def object_code(function: Function, symbol: str) -> bytes:
     """Compile `function`, whose arguments and any result are int64, as the C function `symbol`."""
-    return bytes(machine().emit_object(_optimized(function, symbol)))
+    return bytes(machine().emit_object(_optimized_module(function, symbol)))
 
 
 def assembly(function: Function) -> str:
     """The assembly of what `object_code` compiles, for reading while tuning."""
-    return str(machine().emit_assembly(_optimized(function, "kernel")))
+    return str(machine().emit_assembly(_optimized_module(function, "kernel")))
 
 
 @functools.cache
@@ -48,16 +48,18 @@ def machine() -> Any:
     return target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel=model, jit=True)
 
 
-def parsed(function: Function, symbol: str, builtins: Mapping[Any, Function], infers: bool = False) -> Any:
+def build_module(
+    function: Function, symbol: str, builtins: Mapping[Any, Function], infers_types: bool = False
+) -> Any:
     """Translate `function` into an LLVM module, as `symbol`. `builtins` add to or override `BUILTINS`."""
-    e = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], {**BUILTINS, **builtins}, infers)
-    module = llvm.parse_assembly(translated(e, function, symbol))
+    e = Emitter(llvm.get_process_triple(), disk_cache.processor()[1], {**BUILTINS, **builtins}, infers_types)
+    module = llvm.parse_assembly(translate(e, function, symbol))
     module.data_layout = str(machine().target_data)
     module.verify()
     return module
 
 
-def vectorized(module: Any, **settings: tuple[str, str]) -> Any:
+def run_full_pipeline(module: Any, **settings: tuple[str, str]) -> Any:
     """Run LLVM's full pipeline on `module`. Each setting is an LLVM option, as (our value, its default).
 
     The options are global, so Numba's lock keeps them from affecting a user's compile in another thread.
@@ -74,7 +76,7 @@ def vectorized(module: Any, **settings: tuple[str, str]) -> Any:
     return module
 
 
-def _optimized(function: Function, symbol: str) -> Any:
+def _optimized_module(function: Function, symbol: str) -> Any:
     """Translate and optimize `function`. Unless it is `scalar_code`, a few cleanup passes are enough.
 
     NewGVN is not among them: it gains nothing that we can measure, and aborts on some long kernels.
@@ -82,8 +84,10 @@ def _optimized(function: Function, symbol: str) -> Any:
     if hasattr(function, "is_scalar"):
         # LLVM would hoist its runtime alias checks out of a whole loop nest, and the rows of a stencil then
         # fail them.
-        return vectorized(parsed(function, symbol, FOR_SCALARS), hoist_runtime_checks=("false", "true"))
-    module = parsed(function, symbol, BYTE_BUILTINS)
+        return run_full_pipeline(
+            build_module(function, symbol, FOR_SCALARS), hoist_runtime_checks=("false", "true")
+        )
+    module = build_module(function, symbol, BYTE_BUILTINS)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()

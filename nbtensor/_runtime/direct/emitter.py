@@ -58,6 +58,7 @@ class Register:
 
 
 def type_of(dtype: DType, lanes: int = 1) -> str:
+    """The LLVM type of a scalar of `dtype`, or of a vector of `lanes` of them."""
     if dtype.kind == "c":
         return type_of(real_of(dtype), 2 * lanes)
     bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
@@ -90,16 +91,25 @@ class Emitter:
     """Collects the instructions of a function. Operands are registers or Python numbers.
 
     `features` are the processor's, as LLVM lists them, and `builtins` implement the intrinsics for this
-    target. With `infers`, the code has Numba's semantics: variables are promoted where paths meet, signed
-    integers are assumed not to overflow, and no division traps.
+    target. With `infers_types`, the code has Numba's semantics: variables are promoted where paths meet,
+    signed integers are assumed not to overflow, and no division traps.
 
     A parameter named `model` is a register that is used only for its type.
     """
 
     def __init__(
-        self, triple: str, features: str, builtins: Mapping[Any, Callable[..., Any]], infers: bool = False
+        self,
+        triple: str,
+        features: str,
+        builtins: Mapping[Any, Callable[..., Any]],
+        infers_types: bool = False,
     ) -> None:
-        self.triple, self.features, self.builtins, self.infers = triple, features.split(","), builtins, infers
+        self.triple, self.features, self.builtins, self.infers_types = (
+            triple,
+            features.split(","),
+            builtins,
+            infers_types,
+        )
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}  # of functions and global variables, by name
         self.shared_bytes = 0  # that a CUDA kernel has declared
@@ -111,11 +121,14 @@ class Emitter:
         return self.triple.startswith(("aarch64", "arm64"))
 
     def module(self, symbol: str, parameters: list[Register], result: str) -> str:
+        """The text of the whole module, in which the function is named `symbol`."""
         head = f"define {result} @{symbol}({', '.join(map(str, parameters))}) nounwind {{"
+        # Non-temporal stores refer to the metadata node !0.
         lines = [head, *self._stack, *self.lines, "}", *self.declarations.values(), "!0 = !{i32 1}"]
         return "\n".join([f'target triple = "{self.triple}"', *lines])
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1, is_pointer: bool = False) -> Register:
+        """Append an instruction, and return the register that holds its result."""
         name = f"%r{next(self._numbers)}"
         self.lines.append(f"{name} = {instruction}")
         return Register(name, dtype, lanes, is_pointer)
@@ -136,7 +149,7 @@ class Emitter:
         name = f"%s{next(self._numbers)}"
         instruction = f"{name} = alloca {model.type}"
         if count > 1:
-            instruction += f", i64 {count}, align 64" if self.infers else f", i64 {count}"
+            instruction += f", i64 {count}, align 64" if self.infers_types else f", i64 {count}"
         self._stack.append(instruction)
         return Register(name, model.dtype, 1, True)
 
@@ -178,6 +191,7 @@ class Emitter:
         return Register(self.emit(text, p.dtype).name, p.dtype, steps.lanes, True, p.space)
 
     def label(self) -> str:
+        """A new unique name, as for a basic block."""
         return f"b{next(self._numbers)}"
 
     def jump(self, target: str, then: str | None = None, hints: str = "") -> None:
@@ -202,7 +216,7 @@ class Emitter:
         self.lines += [f"br {condition}, label %{then}, label %{otherwise}", f"{then}:"]
 
     @contextlib.contextmanager
-    def counting(self, count: int) -> Iterator[Register]:
+    def counted_loop(self, count: int) -> Iterator[Register]:
         """Emit a loop from 0 to `count` around the body of the `with`, which gets the counter."""
         place, top, end = self.on_stack(zero := self.cast(0, int64)), self.label(), self.label()
         self.store(place, zero)
@@ -214,8 +228,8 @@ class Emitter:
 
     # Vectors and complex numbers
 
-    def picked(self, x: Register, lanes: Sequence[int], rest: Register | None = None) -> Register:
-        """Shuffle: select the given `lanes` from `x`, or from the concatenation of `x` and `rest`."""
+    def shuffle(self, x: Register, lanes: Sequence[int], rest: Register | None = None) -> Register:
+        """Select the given `lanes` from `x`, or from the concatenation of `x` and `rest`."""
         if len(lanes) == 1:
             return self.emit(f"extractelement {x}, i32 {lanes[0]}", x.dtype)
         order = f"{type_of(int32, len(lanes))} <{', '.join(f'i32 {k}' for k in lanes)}>"
@@ -224,13 +238,13 @@ class Emitter:
     def parts(self, z: Register) -> tuple[Register, Register]:
         """The real and imaginary parts of `z`."""
         both = as_floats(z)
-        return self.picked(both, range(0, both.lanes, 2)), self.picked(both, range(1, both.lanes, 2))
+        return self.shuffle(both, range(0, both.lanes, 2)), self.shuffle(both, range(1, both.lanes, 2))
 
     def complex(self, real: Any, imaginary: Any) -> Register:
         dtype = np.result_type(dtype_of(real), dtype_of(imaginary), 1j)
-        a, b = self.alike(real_of(dtype), real, imaginary)
+        a, b = self.cast_all(real_of(dtype), real, imaginary)
         if a.lanes > 1:
-            both = self.picked(a, [k + half for k in range(a.lanes) for half in (0, a.lanes)], b)
+            both = self.shuffle(a, [k + half for k in range(a.lanes) for half in (0, a.lanes)], b)
             return Register(both.name, dtype, a.lanes)
         first = self.emit(f"insertelement {type_of(dtype)} poison, {a}, i32 0", dtype)
         return self.emit(f"insertelement {first}, {b}, i32 1", dtype)
@@ -243,7 +257,7 @@ class Emitter:
             return self._cast_complex(x, dtype, lanes)
         if not isinstance(x, Register):
             return Register(_literal(x, dtype, lanes), dtype, lanes)
-        x = self._converted(x, dtype)
+        x = self._convert(x, dtype)
         if x.lanes >= lanes:
             return x
         first = self.emit(f"insertelement {type_of(dtype, lanes)} poison, {x}, i32 0", dtype, lanes)
@@ -262,7 +276,7 @@ class Emitter:
             return self.complex(real, imaginary)
         return self.binary("|", real, imaginary) if dtype == bool_ else real
 
-    def _converted(self, x: Register, dtype: DType) -> Register:
+    def _convert(self, x: Register, dtype: DType) -> Register:
         source, target = x.dtype.kind, dtype.kind
         if x.dtype == dtype or (source in "iu" and target in "iu" and x.dtype.itemsize == dtype.itemsize):
             return Register(x.name, dtype, x.lanes, x.is_pointer, x.space)
@@ -277,14 +291,14 @@ class Emitter:
             name = "trunc"
         else:
             name = "sext" if source == "i" else "zext"
-        found = self.emit(f"{name} {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
+        result = self.emit(f"{name} {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
         # A float that does not fit gives poison, which would void the bounds check of an index made from it.
-        return self.emit(f"freeze {found}", dtype, x.lanes) if name.startswith("fpto") else found
+        return self.emit(f"freeze {result}", dtype, x.lanes) if name.startswith("fpto") else result
 
     def bitcast(self, x: Register, dtype: DType) -> Register:
         return self.emit(f"bitcast {x} to {type_of(dtype, x.lanes)}", dtype, x.lanes)
 
-    def alike(self, dtype: DType, *values: Any) -> list[Register]:
+    def cast_all(self, dtype: DType, *values: Any) -> list[Register]:
         """Convert all `values` to `dtype`, and broadcast them to a common number of lanes."""
         return [self.cast(x, dtype, lanes_of(*values)) for x in values]
 
@@ -299,7 +313,7 @@ class Emitter:
         return self.emit(text, dtype, lanes, first.is_pointer)
 
     def compare(self, operator: str, a: Any, b: Any) -> Register:
-        a, b = self.alike(dtype := np.promote_types(dtype_of(a), dtype_of(b)), a, b)
+        a, b = self.cast_all(dtype := np.promote_types(dtype_of(a), dtype_of(b)), a, b)
         predicate = _PREDICATES[operator]
         if dtype.kind == "f":
             test = f"fcmp {'u' if operator == '!=' else 'o'}{predicate}"
@@ -311,27 +325,27 @@ class Emitter:
 
     def binary(self, operator: str, a: Any, b: Any) -> Register:
         dtype = _result_type(operator, dtype_of(a), dtype_of(b))
-        if self.infers and dtype == float32 and uint16 in (dtype_of(a), dtype_of(b)):
+        if self.infers_types and dtype == float32 and uint16 in (dtype_of(a), dtype_of(b)):
             dtype = float64  # the one pair on which Numba and NumPy differ
         if operator in ("//", "%") and dtype.kind != "f":
-            return self._divided(operator, dtype, a, b)
-        a, b = self.alike(dtype, a, b)
+            return self._integer_divide(operator, dtype, a, b)
+        a, b = self.cast_all(dtype, a, b)
         if dtype.kind == "f":
             name = _ON_FLOATS[operator]
         else:
             name = ("ashr" if dtype.kind == "i" else "lshr") if operator == ">>" else _ON_INTEGERS[operator]
-            if self.infers and dtype.kind == "i" and operator in "+-*":
+            if self.infers_types and dtype.kind == "i" and operator in "+-*":
                 name += " nsw"
         return self.emit(f"{name} {a}, {b.name}", dtype, a.lanes)
 
-    def _divided(self, operator: str, dtype: DType, a: Any, b: Any) -> Register:
+    def _integer_divide(self, operator: str, dtype: DType, a: Any, b: Any) -> Register:
         if type(b) is int and b > 0 and b.bit_count() == 1:
             a = self.cast(a, dtype)
             if operator == "%":
                 return self.binary("&", a, self.cast(b - 1, dtype))
             return self.binary(">>", a, b.bit_length() - 1)
-        may_trap = self.infers and (isinstance(b, Register) or b in (0, -1))
-        a, b = self.alike(dtype, a, b)
+        may_trap = self.infers_types and (isinstance(b, Register) or b in (0, -1))
+        a, b = self.cast_all(dtype, a, b)
         if may_trap:  # a division that would trap gives 0 instead
             traps = self.compare("==", b, self.cast(0, dtype))
             if dtype.kind == "i":
@@ -339,11 +353,11 @@ class Emitter:
                 traps = self.binary("|", traps, overflows)
             a, b = self.select(traps, self.cast(0, dtype), a), self.select(traps, self.cast(1, dtype), b)
         if dtype.kind == "i":
-            quotient, remainder = self._floored(a, b)
+            quotient, remainder = self._floor_divmod(a, b)
             return remainder if operator == "%" else quotient
         return self.emit(f"{'urem' if operator == '%' else 'udiv'} {a}, {b.name}", dtype, a.lanes)
 
-    def _floored(self, a: Register, b: Register) -> tuple[Register, Register]:
+    def _floor_divmod(self, a: Register, b: Register) -> tuple[Register, Register]:
         """Python's `divmod`, from LLVM's division, which truncates toward zero."""
         quotient, rest = (self.emit(f"{name} {a}, {b.name}", int64, a.lanes) for name in ("sdiv", "srem"))
         needs_adjusting = self.binary(

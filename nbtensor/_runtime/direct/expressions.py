@@ -16,7 +16,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import bool_, uint8
 from nbtensor._runtime.direct import complex_numbers
-from nbtensor._runtime.direct.builtins import Divergent
+from nbtensor._runtime.direct.builtins import NoVectorForm
 from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of
 from nbtensor._runtime.direct.joins import Join, Variables
 from nbtensor._runtime.jit import ByKind, Jitable
@@ -44,17 +44,20 @@ class Expressions:
 
     def _visit(self, node: ast.AST) -> Any:
         if (visit := getattr(self, f"_{type(node).__name__}", None)) is None:
-            raise TypeError(f"a kernel cannot hold `{ast.unparse(node)}`")
+            raise TypeError(
+                f"a kernel does not support the syntax `{ast.unparse(node)}`; write it another way"
+            )
         return visit(node)
 
     def _test(self, node: ast.expr) -> Any:
+        """Translate a condition, to a bool register or to a Python bool if it is constant."""
         if isinstance(node, ast.BoolOp):
             return self._logical(node.op, node.values, self._test)
         return self._truth(self._visit(node))
 
     def _truth(self, value: Any) -> Any:
         if lanes_of(value) > 1:
-            raise Divergent
+            raise NoVectorForm
         return self.e.cast(value, bool_) if isinstance(value, Register) else bool(value)
 
     def _Constant(self, node: ast.Constant) -> Any:
@@ -75,7 +78,10 @@ class Expressions:
         if node.id in self.variables:
             return self.variables[node.id]
         if node.id in (code := self.function.__code__).co_varnames or node.id in code.co_cellvars:
-            raise TypeError(f"`{node.id}` is not set, with one type, on every path to its use")
+            raise TypeError(
+                f"`{node.id}` is not set on every path to this line, or its types on them do not match; "
+                "give it a value before the loop or branch"
+            )
         scope = self.function.__globals__
         return scope[node.id] if node.id in scope else getattr(builtins, node.id)
 
@@ -91,10 +97,10 @@ class Expressions:
 
     def _Call(self, node: ast.Call) -> Any:
         if node.keywords:
-            raise TypeError(f"a kernel passes arguments by position, unlike `{ast.unparse(node)}`")
-        return self._called(self._visit(node.func), [self._visit(x) for x in node.args])
+            raise TypeError(f"`{ast.unparse(node)}` has a keyword argument; in a kernel, pass it by position")
+        return self._call(self._visit(node.func), [self._visit(x) for x in node.args])
 
-    def _called(self, function: Any, arguments: Sequence[Any]) -> Any:
+    def _call(self, function: Any, arguments: Sequence[Any]) -> Any:
         e = self.e
         if isinstance(function, type) and issubclass(function, np.generic):
             (value,) = arguments
@@ -110,58 +116,62 @@ class Expressions:
             if isinstance(function, Jitable):
                 return type(self)(e, function.function).run(arguments)
             return e.builtins[function](e, *arguments)
-        except Divergent:
+        except NoVectorForm:
             del e.lines[start:]
-            return self._lane_by_lane(function, arguments)
+            return self._scalarize(function, arguments)
 
-    def _lane_by_lane(self, function: Any, arguments: Sequence[Any]) -> Any:
+    def _scalarize(self, function: Any, arguments: Sequence[Any]) -> Any:
         """Scalarize a call: spill the vector arguments to the stack, and loop over their lanes."""
         e = self.e
 
-        def spilled(x: Register) -> Register:
+        def spill(x: Register) -> Register:
             e.store(place := e.on_stack(x := e.cast(x, uint8) if x.dtype == bool_ else x), x)
             return place
 
         width = lanes_of(*arguments)
-        places = {k: spilled(x) for k, x in enumerate(arguments) if lanes_of(x) > 1}
-        with e.counting(width) as lane:
+        places = {k: spill(x) for k, x in enumerate(arguments) if lanes_of(x) > 1}
+        with e.counted_loop(width) as lane:
             own = list(arguments)
             for k, place in places.items():
                 own[k] = e.cast(e.load(e.advance(place, lane), e.cast(0, place.dtype)), arguments[k].dtype)
-            found = self._called(function, own)
+            result = self._call(function, own)
             results = []
-            for x in found if isinstance(found, tuple) else [found]:
+            for x in result if isinstance(result, tuple) else [result]:
                 model = e.cast(0, uint8 if dtype_of(x) == bool_ else dtype_of(x), width)
                 results.append((place := e.on_stack(model), model, dtype_of(x)))
                 e.store(e.advance(place, lane), e.cast(x, model.dtype))
         vectors = tuple(e.cast(e.load(place, model), dtype) for place, model, dtype in results)
-        return vectors if isinstance(found, tuple) else vectors[0]
+        return vectors if isinstance(result, tuple) else vectors[0]
 
     def _operate(self, op: ast.AST, a: Any, b: Any) -> Any:
         symbol, function = _OPERATORS[type(op)]
-        typed = (Register, np.generic) if self.e.infers else Register  # NumPy promotes by other rules
+        typed = (Register, np.generic) if self.e.infers_types else Register  # NumPy promotes by other rules
         if not isinstance(a, typed) and not isinstance(b, typed):
             return function(a, b)
         if "c" in (dtype_of(a).kind, dtype_of(b).kind):
-            operands = self.e.alike(np.promote_types(dtype_of(a), dtype_of(b)), a, b)
-            return self._called(complex_numbers.OPERATORS[symbol], operands)
+            operands = self.e.cast_all(np.promote_types(dtype_of(a), dtype_of(b)), a, b)
+            return self._call(complex_numbers.OPERATORS[symbol], operands)
         if symbol == "**":
-            if self.e.infers and dtype_of(b).kind != "f":
-                raise TypeError("a power in a kernel needs a float exponent; write others as products")
-            return self._called(math.pow, [a, b])
+            if self.e.infers_types and dtype_of(b).kind != "f":
+                raise TypeError(
+                    f"`**` in a kernel needs a float exponent, not {dtype_of(b)}; write it as a product"
+                )
+            return self._call(math.pow, [a, b])
         return (self.e.compare if isinstance(op, ast.cmpop) else self.e.binary)(symbol, a, b)
 
     def _BinOp(self, node: ast.BinOp) -> Any:
         return self._operate(node.op, self._visit(node.left), self._visit(node.right))
 
     def _Compare(self, node: ast.Compare) -> Any:
-        def onward(left: Any, k: int) -> Any:
+        def compare_from(left: Any, k: int) -> Any:
             holds = self._operate(node.ops[k], left, right := self._visit(node.comparators[k]))
             if k + 1 == len(node.ops):
                 return holds
-            return self._choice(self._truth(holds), lambda: onward(right, k + 1), lambda: False, True)
+            return self._conditional(
+                self._truth(holds), lambda: compare_from(right, k + 1), lambda: False, True
+            )
 
-        return onward(self._visit(node.left), 0)
+        return compare_from(self._visit(node.left), 0)
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
         x, kind = self._visit(node.operand), type(node.op)
@@ -170,27 +180,29 @@ class Expressions:
                 return -x
             return ~x if kind is ast.Invert else not x
         if kind is ast.USub:
-            return self._called(complex_numbers.negative, [x]) if x.dtype.kind == "c" else self.e.negative(x)
+            return self._call(complex_numbers.negative, [x]) if x.dtype.kind == "c" else self.e.negative(x)
         return self.e.invert(self.e.cast(x, bool_) if kind is ast.Not else x)
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         arms = lambda: self._visit(node.body), lambda: self._visit(node.orelse)
-        return self._choice(self._test(node.test), *arms, self.e.infers)
+        return self._conditional(self._test(node.test), *arms, self.e.infers_types)
 
     def _BoolOp(self, node: ast.BoolOp) -> Any:
         return self._logical(node.op, node.values, self._visit)
 
     def _logical(self, op: ast.boolop, nodes: list[ast.expr], operand: Callable[[ast.expr], Any]) -> Any:
+        """Translate a short-circuiting `and` or `or`. `operand` translates each of `nodes`."""
         first = operand(nodes[0])
         if len(nodes) == 1:
             return first
         arms = lambda: first, lambda: self._logical(op, nodes[1:], operand)
         then, otherwise = arms if isinstance(op, ast.Or) else arms[::-1]
-        return self._choice(self._truth(first), then, otherwise, True)
+        return self._conditional(self._truth(first), then, otherwise, True)
 
-    def _choice(
+    def _conditional(
         self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], promotes: bool
     ) -> Any:
+        """Emit `then() if condition else otherwise()`. A constant condition emits only one branch."""
         if not isinstance(condition, Register):
             return then() if condition else otherwise()
         second, end = self.e.label(), Join(self.e)
@@ -202,7 +214,10 @@ class Expressions:
 
     def _result(self, join: Join, promotes: bool) -> Any:
         """Close `join`, and return the merged value that its paths stored under the name ""."""
-        found = join.close(promotes)
-        if found == {}:
-            raise TypeError("the results of these paths share no type")
-        return found and found[""]
+        result = join.close(promotes)
+        if result == {}:
+            raise TypeError(
+                "the branches give values with no common type, such as a number and a pointer; "
+                "make them give the same type"
+            )
+        return result and result[""]

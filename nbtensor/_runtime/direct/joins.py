@@ -24,12 +24,12 @@ class _Mismatch(Exception):
 
 
 def model_of(value: Any) -> Any:
-    return _mapped(_blank, value)
+    return _map_leaves(_placeholder, value)
 
 
-def conformed(e: Emitter, value: Any, model: Any) -> Any:
+def cast_to_model(e: Emitter, value: Any, model: Any) -> Any:
     """`value`, converted to the types of `model`."""
-    return _mapped(lambda m, x: e.cast(x, m.dtype, m.lanes) if _is_blank(m) else x, model, value)
+    return _map_leaves(lambda m, x: e.cast(x, m.dtype, m.lanes) if _is_placeholder(m) else x, model, value)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -40,7 +40,7 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def merged(first: Variables, second: Variables, promotes: bool) -> Variables:
+def merge_models(first: Variables, second: Variables, promotes: bool) -> Variables:
     """The models that cover both sets of variables.
 
     A variable is left out if either set lacks it, or if its two values share no type. With `promotes`, two
@@ -50,7 +50,7 @@ def merged(first: Variables, second: Variables, promotes: bool) -> Variables:
     def common(a: Any, b: Any) -> Any:
         if a is b or (type(a) is type(b) and isinstance(a, (int, str)) and a == b):
             return a
-        a, b = _blank(a), _blank(b)
+        a, b = _placeholder(a), _placeholder(b)
         if not (isinstance(a, Register) and isinstance(b, Register)):
             raise _Mismatch
         if (a.is_pointer or b.is_pointer) and (a.is_pointer, a.dtype) != (b.is_pointer, b.dtype):
@@ -62,17 +62,14 @@ def merged(first: Variables, second: Variables, promotes: bool) -> Variables:
     for name, value in first.items():
         if name in second:
             try:
-                models[name] = value if value is second[name] else _mapped(common, value, second[name])
+                models[name] = value if value is second[name] else _map_leaves(common, value, second[name])
             except _Mismatch:
                 continue
     return models
 
 
 class Join:
-    """A basic block with several predecessors.
-
-    Their jumps are written last, once the merged types are known.
-    """
+    """A basic block with several predecessors. Their jumps are written once the merged types are known."""
 
     def __init__(self, e: Emitter) -> None:
         self.e = e
@@ -95,7 +92,7 @@ class Join:
             del self.e.lines[line:]
             return models
         for _, variables, _ in others:
-            models = merged(models, variables, promotes)
+            models = merge_models(models, variables, promotes)
         variables = self.enter(models)
         self.seal()
         return variables
@@ -105,9 +102,10 @@ class Join:
         e, self._label = self.e, self.e.label()
         e.lines += ["unreachable", f"{self._label}:", ""]
         self._line = len(e.lines) - 1
-        self._models = {name: x for name, x in models.items() if any(map(_is_blank, leaves(x)))}
-        self._phis = _mapped(
-            lambda x: replace(x, name=f"%{e.label()}") if _is_blank(x) else x, tuple(self._models.values())
+        self._models = {name: x for name, x in models.items() if any(map(_is_placeholder, leaves(x)))}
+        self._phis = _map_leaves(
+            lambda x: replace(x, name=f"%{e.label()}") if _is_placeholder(x) else x,
+            tuple(self._models.values()),
         )
         return models | dict(zip(self._models, self._phis, strict=True))
 
@@ -117,7 +115,7 @@ class Join:
         columns = []
         for line, variables, hints in self.edges:
             e.lines = []
-            values = conformed(e, tuple(variables[name] for name in self._models), models)
+            values = cast_to_model(e, tuple(variables[name] for name in self._models), models)
             e.jump(origin := e.label(), origin)
             e.jump(self._label, hints=hints)
             lines[line] = "\n".join(e.lines[:-1])
@@ -126,25 +124,25 @@ class Join:
         lines[self._line] = "\n".join(
             f"{phi.name} = phi {phi.type} {', '.join(f'[{x.name}, %{origin}]' for x, origin in sources)}"
             for model, phi, *sources in zip(leaves(models), leaves(self._phis), *columns, strict=True)
-            if _is_blank(model)
+            if _is_placeholder(model)
         )
 
 
-def _is_blank(x: Any) -> bool:
+def _is_placeholder(x: Any) -> bool:
     return isinstance(x, Register) and not x.name
 
 
-def _blank(x: Any) -> Any:
+def _placeholder(x: Any) -> Any:
     if isinstance(x, Register):
         return Register("", x.dtype, x.lanes, x.is_pointer, x.space)
     return Register("", dtype_of(x)) if isinstance(x, _NUMBERS) else x
 
 
-def _mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+def _map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply `function` to the corresponding leaves of nested tuples."""
     if not isinstance(first, tuple):
         return function(first, *others)
     if not all(isinstance(other, tuple) and len(other) == len(first) for other in others):
         raise _Mismatch
-    items = (_mapped(function, *parts) for parts in zip(first, *others, strict=True))
+    items = (_map_leaves(function, *parts) for parts in zip(first, *others, strict=True))
     return tuple(items) if type(first) is tuple else type(first)(*items)

@@ -41,12 +41,12 @@ def any_lane(e: Emitter, mask: Any) -> Any:
 def fold_lanes(e: Emitter, x: Register, combine: str) -> Any:
     while x.lanes > 1:
         half = x.lanes // 2
-        low, high = (e.picked(x, range(start, start + half)) for start in (0, half))
+        low, high = (e.shuffle(x, range(start, start + half)) for start in (0, half))
         if combine == "max":
-            found = BUILTINS[max](e, low, high)
+            result = BUILTINS[max](e, low, high)
         else:
-            found = e.binary("+" if combine == "add" else "*", low, high)
-        x = e.cast(found, x.dtype)
+            result = e.binary("+" if combine == "add" else "*", low, high)
+        x = e.cast(result, x.dtype)
     return x
 
 
@@ -55,12 +55,12 @@ def sums_of_four(e: Emitter, vectors: tuple[Register, ...]) -> Any:
     count = vectors[0].lanes
     evens = [start + k for start in range(0, count, 4) for k in (0, 2, count, count + 2)]
 
-    def paired(a: Register, b: Register) -> Register:
-        return e.binary("+", e.picked(a, evens, b), e.picked(a, [k + 1 for k in evens], b))
+    def add_pairs(a: Register, b: Register) -> Register:
+        return e.binary("+", e.shuffle(a, evens, b), e.shuffle(a, [k + 1 for k in evens], b))
 
-    x = paired(paired(*vectors[:2]), paired(*vectors[2:]))
+    x = add_pairs(add_pairs(*vectors[:2]), add_pairs(*vectors[2:]))
     while (half := x.lanes // 2) >= 4:
-        x = e.binary("+", e.picked(x, range(half)), e.picked(x, range(half, 2 * half)))
+        x = e.binary("+", e.shuffle(x, range(half)), e.shuffle(x, range(half, 2 * half)))
     return x
 
 
@@ -71,7 +71,7 @@ def transposed_lanes(e: Emitter, rows: tuple[Register, ...]) -> Any:
     while side := side // 2:
         low = [k + (count - side) * bool(k & side) for k in range(count)]
         rows = tuple(
-            e.picked(rows[r & ~side], [k + (r & side) for k in low], rows[r | side]) for r in range(count)
+            e.shuffle(rows[r & ~side], [k + (r & side) for k in low], rows[r | side]) for r in range(count)
         )
     return rows
 
@@ -79,12 +79,12 @@ def transposed_lanes(e: Emitter, rows: tuple[Register, ...]) -> Any:
 @builtin
 def picked_lanes(e: Emitter, vectors: tuple[Register, ...], numbers: tuple[int, ...]) -> Any:
     width = vectors[0].lanes
-    found = e.picked(vectors[0], [n % width for n in numbers])
+    result = e.shuffle(vectors[0], [n % width for n in numbers])
     for k, x in enumerate(vectors[1:], 1):
-        found = e.picked(
-            found, [width + n % width if n // width == k else i for i, n in enumerate(numbers)], x
+        result = e.shuffle(
+            result, [width + n % width if n // width == k else i for i, n in enumerate(numbers)], x
         )
-    return found
+    return result
 
 
 @builtin
@@ -94,9 +94,9 @@ def scheduling_barrier(e: Emitter, x: Register) -> Any:
     if x.lanes * x.dtype.itemsize > 16:
         half = x.lanes // 2
         low, high = (
-            BUILTINS[lanes.scheduling_barrier](e, e.picked(x, range(k, k + half))) for k in (0, half)
+            BUILTINS[lanes.scheduling_barrier](e, e.shuffle(x, range(k, k + half))) for k in (0, half)
         )
-        return e.picked(low, range(x.lanes), high)
+        return e.shuffle(low, range(x.lanes), high)
     return e.emit(f'call {x.type} asm sideeffect "", "=w,0,~{{memory}}"({x})', x.dtype, x.lanes)
 
 
@@ -112,7 +112,7 @@ def load_lanes(e: Emitter, p: Register, offset: Any, count: Any, width: int) -> 
         name, mask = f"llvm.masked.load.{suffix_of(zeros)}.p0", BUILTINS[lanes.first_lanes](e, count, width)
         e.store(place, e.call(name, zeros, source, _alignment(e, p), mask, zeros))
 
-    part = masked if _has_masks(e, p) else _copying(e, count, place, source)
+    part = masked if _has_masks(e, p) else _partial_copy(e, count, place, source)
     _full_or_partial(e, count, zeros, lambda: e.store(place, e.load(source, zeros)), part, _are_masks_free(e))
     return e.load(place, zeros)
 
@@ -129,7 +129,7 @@ def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -
         mask = BUILTINS[lanes.first_lanes](e, count, x.lanes)
         e.call(f"llvm.masked.store.{suffix_of(x)}.p0", None, x, target, _alignment(e, p), mask)
 
-    part = masked if _has_masks(e, p) else _spilling(e, count, target, x)
+    part = masked if _has_masks(e, p) else _partial_store(e, count, target, x)
     return _full_or_partial(e, count, x, lambda: e.store(target, x), part, _are_masks_free(e))
 
 
@@ -137,26 +137,26 @@ def store_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -
 def stream_lanes(e: Emitter, p: Register, offset: Any, count: Any, x: Register) -> None:
     target, x = e.advance(p, offset), e.cast(x, p.dtype)
     streamed = f"store {x}, {target}, align {min(64, x.lanes * x.dtype.itemsize)}, !nontemporal !0"
-    _full_or_partial(e, count, x, lambda: e.lines.append(streamed), _spilling(e, count, target, x))
+    _full_or_partial(e, count, x, lambda: e.lines.append(streamed), _partial_store(e, count, target, x))
 
 
 @builtin
 def gather_lanes(e: Emitter, p: Register, offsets: Register) -> Any:
     if p.dtype.kind == "c":
         pieces = [
-            as_floats(e.load(e.advance(p, e.picked(offsets, [k])), _scalar_model(p)))
+            as_floats(e.load(e.advance(p, e.shuffle(offsets, [k])), _scalar_model(p)))
             for k in range(offsets.lanes)
         ]
         while len(pieces) > 1:
             pieces = [
-                e.picked(a, range(2 * a.lanes), b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)
+                e.shuffle(a, range(2 * a.lanes), b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)
             ]
         return Register(pieces[0].name, p.dtype, offsets.lanes)
-    found = Register("poison", p.dtype, offsets.lanes)
+    result = Register("poison", p.dtype, offsets.lanes)
     for k in range(offsets.lanes):  # hardware gathers are slower, since their security fixes
-        element = e.load(e.advance(p, e.picked(offsets, [k])), _scalar_model(found))
-        found = e.emit(f"insertelement {found}, {element}, i32 {k}", p.dtype, offsets.lanes)
-    return found
+        element = e.load(e.advance(p, e.shuffle(offsets, [k])), _scalar_model(result))
+        result = e.emit(f"insertelement {result}, {element}, i32 {k}", p.dtype, offsets.lanes)
+    return result
 
 
 @builtin
@@ -165,13 +165,13 @@ def scatter_lanes(e: Emitter, p: Register, offsets: Register, count: Any, x: Reg
     if count == x.lanes:
         floats, each = (as_floats(parts[1]), 2) if p.dtype.kind == "c" else (parts[1], 1)
         for lane in range(count):
-            own = e.picked(floats, range(each * lane, each * lane + each))
-            e.store(e.advance(p, e.picked(parts[0], [lane])), own)
+            own = e.shuffle(floats, range(each * lane, each * lane + each))
+            e.store(e.advance(p, e.shuffle(parts[0], [lane])), own)
         return
     places = [e.on_stack(part) for part in parts]
     for place, part in zip(places, parts, strict=True):
         e.store(place, part)
-    with e.counting(count) as k:
+    with e.counted_loop(count) as k:
         offset, value = (e.load(e.advance(place, k), _scalar_model(place)) for place in places)
         e.store(e.advance(p, offset), value)
 
@@ -203,23 +203,25 @@ def _are_masks_free(e: Emitter) -> bool:
 
 
 def _full_or_partial(
-    e: Emitter, count: Any, model: Register, whole: Callable[[], None], part: Callable[[], None],
+    e: Emitter, count: Any, model: Register, full: Callable[[], None], part: Callable[[], None],
     is_part_free: bool = False,
 ) -> None:  # fmt: skip
-    """Emit `whole` if `count` fills a vector like `model`, and else `part`, which is right for any count."""
+    """Emit `full` if `count` fills a vector like `model`, and else `part`, which is right for any count."""
     if count == model.lanes:
-        return whole()
+        return full()
     if is_part_free:
         return part()
     partial, end = e.label(), e.label()
     e.branch(e.compare("==", count, model.lanes), partial)
-    whole()
+    full()
     e.jump(end, partial)
     part()
     return e.jump(end, end)
 
 
-def _copying(e: Emitter, count: Any, target: Register, source: Register) -> Callable[[], None]:
+def _partial_copy(e: Emitter, count: Any, target: Register, source: Register) -> Callable[[], None]:
+    """Return a function that emits a `memcpy` of `count` elements, in place of a masked move."""
+
     def copy() -> None:
         size = e.binary("*", count, target.dtype.itemsize)
         e.call("llvm.memcpy.p0.p0.i64", None, target, source, size, e.cast(False, bool_))
@@ -227,9 +229,11 @@ def _copying(e: Emitter, count: Any, target: Register, source: Register) -> Call
     return copy
 
 
-def _spilling(e: Emitter, count: Any, target: Register, x: Register) -> Callable[[], None]:
+def _partial_store(e: Emitter, count: Any, target: Register, x: Register) -> Callable[[], None]:
+    """Return a function that emits a store of the first `count` lanes of `x`, by way of the stack."""
+
     def copy() -> None:
         e.store(place := e.on_stack(x), x)
-        _copying(e, count, target, place)()
+        _partial_copy(e, count, target, place)()
 
     return copy

@@ -31,7 +31,7 @@ def _high_bit_layout(bits: int) -> tuple[list[int], list[list[int]]]:
     return [byte for byte, _ in places], [[1 << shift + k for _, shift in places] for k in range(bits - 4)]
 
 
-def _moved_bits(e: Emitter, x: Register, tested: Sequence[int], placed: Sequence[int]) -> Register:
+def _move_bits(e: Emitter, x: Register, tested: Sequence[int], placed: Sequence[int]) -> Register:
     """`placed` in the lanes whose `tested` bit is set, and else 0. x86 has no variable shift of bytes."""
     return e.select(
         same_width_op(e, "and", x, constant_vector(tested, uint8)), constant_vector(placed, uint8), 0
@@ -46,11 +46,11 @@ def pack_codes(
     top_bytes, by_owner = NIBBLES * len(masks) // 8, sorted(range(NIBBLES), key=owners.__getitem__)
     codes, either = e.load(source, e.cast(0, uint8, NIBBLES)), functools.partial(same_width_op, e, "or")
     if masks:
-        moved = (_moved_bits(e, codes, [16 << k] * NIBBLES, mask) for k, mask in enumerate(masks))
+        moved = (_move_bits(e, codes, [16 << k] * NIBBLES, mask) for k, mask in enumerate(masks))
         tops, sharing = functools.reduce(either, moved), NIBBLES // top_bytes
-        e.store(to, functools.reduce(either, (e.picked(tops, by_owner[k::sharing]) for k in range(sharing))))
+        e.store(to, functools.reduce(either, (e.shuffle(tops, by_owner[k::sharing]) for k in range(sharing))))
         codes = same_width_op(e, "and", codes, 15)
-    low, high = e.picked(codes, order[: NIBBLES // 2]), e.picked(codes, order[NIBBLES // 2 :])
+    low, high = e.shuffle(codes, order[: NIBBLES // 2]), e.shuffle(codes, order[NIBBLES // 2 :])
     e.store(e.advance(to, top_bytes), either(low, same_width_op(e, "shl", high, 4)))
 
 
@@ -61,12 +61,12 @@ def unpack_codes(
     order, (owners, masks) = _nibble_order(distance, high_first), _high_bit_layout(bits)
     top_bytes = NIBBLES * len(masks) // 8
     pairs = e.load(e.advance(source, top_bytes), e.cast(0, uint8, NIBBLES // 2))
-    codes = e.picked(
+    codes = e.shuffle(
         same_width_op(e, "and", pairs, 15),
         [order.index(k) for k in range(NIBBLES)],
         same_width_op(e, "lshr", pairs, 4),
     )
     for k, mask in enumerate(masks):
-        tops = e.picked(e.load(source, e.cast(0, uint8, top_bytes)), owners)
-        codes = same_width_op(e, "or", codes, _moved_bits(e, tops, mask, [16 << k] * NIBBLES))
+        tops = e.shuffle(e.load(source, e.cast(0, uint8, top_bytes)), owners)
+        codes = same_width_op(e, "or", codes, _move_bits(e, tops, mask, [16 << k] * NIBBLES))
     e.store(to, codes)

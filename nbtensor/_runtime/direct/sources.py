@@ -14,10 +14,10 @@ def definition(function: Any) -> ast.FunctionDef:
     """The syntax tree of `function`. A generated function carries its text in the attribute `source`."""
     if hasattr(function, "source"):
         return ast.parse(function.source).body[0]
-    return _parsed(function.__code__.co_filename, function.__code__.co_firstlineno)
+    return _parse_function(function.__code__.co_filename, function.__code__.co_firstlineno)
 
 
-def assigned(statements: list[Any]) -> set[str]:
+def assigned_names(statements: list[Any]) -> set[str]:
     """The names that `statements` bind, at any depth."""
     names, nodes = set(), list(statements)
     for node in nodes:  # a worklist, which grows by nested statements and assignment targets only
@@ -31,10 +31,10 @@ def assigned(statements: list[Any]) -> set[str]:
 
 
 @functools.cache
-def _parsed(file: str, number: int) -> Any:
+def _parse_function(file: str, number: int) -> Any:
     """Parse only the function that starts at line `number`.
 
-    A whole file would take as long as translating.
+    Parsing its whole file would take as long as translating the function.
     """
     first, *rest = linecache.getlines(file)[number - 1 :]
     margin = len(first) - len(first.lstrip())

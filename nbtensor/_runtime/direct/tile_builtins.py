@@ -35,7 +35,7 @@ def multiply_by_tables(
         sums = {(r, c): e.on_stack(zeros) for r in range(rows) for c in columns}
         for total in sums.values():
             e.store(total, zeros)
-        with e.counting(depth) as k:
+        with e.counted_loop(depth) as k:
             across, down = e.read(a_steps, k), e.binary("+", b, e.read(b_steps, k))
             factors = {c: load_at(e, e.binary("+", down, LINE * c), out.dtype, zeros.lanes) for c in columns}
             for (r, c), total in sums.items():

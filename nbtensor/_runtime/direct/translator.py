@@ -1,8 +1,8 @@
 """Translating the statements of a function to LLVM IR.
 
-If the emitter `infers`, variables have the types that Numba would give them: an assignment sets the type, and
-where paths meet the types are promoted. Otherwise a variable keeps the type that it had before a loop or a
-branch, and one that is first set within does not outlive it. A loop's counter never outlives it.
+With the emitter's `infers_types`, variables have the types that Numba would give them: an assignment sets the
+type, and where paths meet the types are promoted. Otherwise a variable keeps the type that it had before a
+loop or a branch, and one that is first set inside is not set afterwards. Nor is a loop's counter, either way.
 """
 
 from __future__ import annotations
@@ -14,21 +14,21 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, int32, int64, uint64
-from nbtensor._runtime.direct.builtins import Divergent
+from nbtensor._runtime.direct.builtins import NoVectorForm
 from nbtensor._runtime.direct.emitter import Emitter, Register, dtype_of, lanes_of
 from nbtensor._runtime.direct.expressions import Expressions
-from nbtensor._runtime.direct.joins import Join, Variables, conformed, leaves, merged, model_of
-from nbtensor._runtime.direct.sources import assigned, definition
+from nbtensor._runtime.direct.joins import Join, Variables, cast_to_model, leaves, merge_models, model_of
+from nbtensor._runtime.direct.sources import assigned_names, definition
 from nbtensor._runtime.hints import rare_range, unrolled_range
 from nbtensor._runtime.jit import Function
 
-_UNROLLED = '!{!"llvm.loop.unroll.full"}'
+_FULL_UNROLL = '!{!"llvm.loop.unroll.full"}'
 # Unrolling by a count that is known only at run time takes a third of a compile, and gains next to nothing.
 _NO_RUNTIME_UNROLL = '!{!"llvm.loop.unroll.runtime.disable"}'
-_ROLLED = '!{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.vectorize.enable", i1 false}'
+_NO_UNROLL = '!{!"llvm.loop.unroll.disable"}, !{!"llvm.loop.vectorize.enable", i1 false}'
 
 
-def translated(e: Emitter, function: Function, symbol: str) -> str:
+def translate(e: Emitter, function: Function, symbol: str) -> str:
     """The text of an LLVM module that defines `function`, on 64-bit integers, as `symbol`."""
     parameters = [Register(f"%a{k}", int64) for k in range(function.__code__.co_argcount)]
     result = _InlinedCall(e, function).run(parameters)
@@ -41,7 +41,7 @@ class _InlinedCall(Expressions):
 
     def __init__(self, e: Emitter, function: Any) -> None:
         super().__init__(e, function)
-        self.kept: Variables = {}  # the models of the variables that keep their types
+        self.fixed_types: Variables = {}  # the models of the variables that keep their types
         self.loops: list[tuple[Join, Join]] = []  # where `continue` and `break` go
         self.end = Join(e)
 
@@ -52,7 +52,7 @@ class _InlinedCall(Expressions):
         self.variables |= zip(names, (*arguments, *left_out), strict=True)
         if not self._block(syntax.body):
             self.end.jump({"": None})
-        return self._result(self.end, self.e.infers)
+        return self._result(self.end, self.e.infers_types)
 
     def _block(self, statements: Sequence[ast.stmt]) -> bool:
         for statement in statements:
@@ -72,34 +72,44 @@ class _InlinedCall(Expressions):
                 self._assign(part, item)
         elif isinstance(target, ast.Subscript):
             self.e.write(self._visit(target.value), self._visit(target.slice), value)
-        elif target.id in self.kept:
-            model = self.kept[target.id]
+        elif target.id in self.fixed_types:
+            model = self.fixed_types[target.id]
             if any(lanes_of(x) > lanes_of(m) for x, m in zip(leaves(value), leaves(model), strict=True)):
-                raise Divergent
-            self.variables[target.id] = conformed(self.e, value, model)
+                raise NoVectorForm
+            self.variables[target.id] = cast_to_model(self.e, value, model)
         else:
             self.variables[target.id] = value
 
     def _changed_in(self, node: ast.stmt) -> Variables:
-        """The models of the variables that are set already, and that `node` may set again."""
-        names = sorted(assigned([node]) & self.variables.keys())
+        """The models of the variables that are set already, and that `node` may set again.
+
+        Unless types are inferred, this also fixes their types from here on.
+        """
+        names = sorted(assigned_names([node]) & self.variables.keys())
         models = {name: model_of(self.variables[name]) for name in names}
-        if not self.e.infers:
-            self.kept = models | self.kept
+        if not self.e.infers_types:
+            self.fixed_types = models | self.fixed_types
         return models
 
-    def _nested(self, statements: Sequence[ast.stmt], outer: Variables, end: Join, **given: Any) -> None:
-        kept = self.kept
-        self.variables, self.kept = outer | given, {k: x for k, x in kept.items() if k not in given}
+    def _nested_block(
+        self, statements: Sequence[ast.stmt], outer: Variables, end: Join, **given: Any
+    ) -> None:
+        fixed_types = self.fixed_types
+        self.variables, self.fixed_types = (
+            outer | given,
+            {k: x for k, x in fixed_types.items() if k not in given},
+        )
         if not self._block(statements):
             end.jump(self.variables)
-        self.kept = kept
+        self.fixed_types = fixed_types
 
     def _resume(self, join: Join, outer: Variables) -> bool:
         """Continue after a loop or a branch. Return True if no path leaves it."""
-        if (variables := join.close(self.e.infers)) is None:
+        if (variables := join.close(self.e.infers_types)) is None:
             return True
-        self.variables = variables if self.e.infers else {k: x for k, x in variables.items() if k in outer}
+        self.variables = (
+            variables if self.e.infers_types else {k: x for k, x in variables.items() if k in outer}
+        )
         return False
 
     # Statements
@@ -145,13 +155,13 @@ class _InlinedCall(Expressions):
         self._changed_in(node)
         outer, otherwise, end = self.variables, self.e.label(), Join(self.e)
         self.e.branch(condition, otherwise)
-        self._nested(node.body, outer, end)
+        self._nested_block(node.body, outer, end)
         self.e.start(otherwise)
-        self._nested(node.orelse, outer, end)
+        self._nested_block(node.orelse, outer, end)
         return self._resume(end, outer)
 
     def _While(self, node: ast.While) -> bool:
-        return self._repeat(node, lambda: (self._test(node.test), {}), "")
+        return self._loop(node, lambda: (self._test(node.test), {}), "")
 
     def _For(self, node: Any) -> bool:
         """Translate a loop over a range, whose step must be positive or constant.
@@ -168,9 +178,11 @@ class _InlinedCall(Expressions):
                     return True
             return False
         if kind not in (range, rare_range):
-            raise TypeError(f"a kernel loops over a range, and not `{ast.unparse(node.iter)}`")
+            raise TypeError(
+                f"a `for` loop in a kernel needs a range, not `{ast.unparse(node.iter)}`; loop over indices"
+            )
         start, stop, step = [*([0, *bounds] if len(bounds) == 1 else bounds), 1][:3]
-        dtype = _counter_dtype(bounds) if e.infers else int64
+        dtype = _counter_dtype(bounds) if e.infers_types else int64
         counter = f"#{e.label()}"  # a name that no Python variable can have
         comparison = "<" if isinstance(step, Register) or step > 0 else ">"
 
@@ -183,26 +195,27 @@ class _InlinedCall(Expressions):
         self.variables[counter] = e.cast(start, int64)
         unrolls = e.triple.startswith("nvptx") and not any(isinstance(x, Register) for x in bounds)
         if kind is rare_range:
-            hints = _ROLLED
-        elif e.infers:
+            hints = _NO_UNROLL
+        elif e.infers_types:
             hints = _NO_RUNTIME_UNROLL
         else:
-            hints = _UNROLLED if unrolls else ""
-        ends = self._repeat(node, advance, hints, counter)
+            hints = _FULL_UNROLL if unrolls else ""
+        ends = self._loop(node, advance, hints, counter)
         self.variables.pop(counter, None)
         return ends
 
-    def _repeat(
+    def _loop(
         self, node: Any, advance: Callable[[], tuple[Any, Variables]], hints: str, *counter: str
     ) -> bool:
         """Translate a loop.
 
-        `advance` emits an iteration's condition, and returns it with that iteration's variables.
-
-        The loop is translated again, with wider types, until an iteration changes no variable's type.
+        `advance` emits an iteration's condition, and returns it with that iteration's variables. The loop is
+        translated again, with wider types, until an iteration changes no variable's type.
         """
         if node.orelse:
-            raise TypeError("a loop in a kernel cannot have an `else`")
+            raise TypeError(
+                "a loop in a kernel cannot have an `else`; set a flag before `break`, and test that"
+            )
         e, outer, first_line, returns = self.e, self.variables, len(self.e.lines), len(self.end.edges)
         models = outer | self._changed_in(node) | {name: model_of(outer[name]) for name in counter}
         while True:
@@ -214,12 +227,12 @@ class _InlinedCall(Expressions):
                 e.branch(e.cast(condition, bool_), done := e.label())
             tested = self.variables
             self.loops.append((again, end))
-            self._nested(node.body, tested, again, **given)
+            self._nested_block(node.body, tested, again, **given)
             self.loops.pop()
-            if (last := again.close(e.infers)) is None:
+            if (last := again.close(e.infers_types)) is None:
                 break
             top.jump(last, hints)
-            wider = merged(models, last, e.infers)
+            wider = merge_models(models, last, e.infers_types)
             changed = {k: x for k, x in wider.items() if x is not models[k] and x != models[k]}
             if not changed and len(wider) == len(models):
                 break
