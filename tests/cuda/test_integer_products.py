@@ -26,7 +26,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=["dots", "tiles"])
-def way(request, monkeypatch):
+def kernel_name(request, monkeypatch):
     """Force one kernel at any size, and fail any product that falls back to floats."""
     monkeypatch.setattr(linear, "_tiles_are_quicker", lambda *_: request.param == "tiles")
     monkeypatch.setattr(linear, "with_floats", lambda *_: pytest.fail("it multiplied floats"))
@@ -54,7 +54,7 @@ def levels_of(codes, name):
     return raw - half if name.startswith("q") else np.where(raw < half, raw, raw - 2 * half)
 
 
-def exact_case(name, many, count, length, **options):
+def exact_case(name, batch, count, length, **options):
     """Vectors, weights of any codes, and their product. Scales are powers of two, so that nothing rounds."""
     random, like = np.random.default_rng(0), nbt.quant.quantize(np.ones((count, length)), name, **options)
     codes = sample(like.codes.dtype, *like.codes.shape)
@@ -64,9 +64,9 @@ def exact_case(name, many, count, length, **options):
     values = levels_of(codes, name)[:, :length] * scale[:, group] + (
         0 if offset is None else offset[:, group]
     )
-    x = random.integers(-127, 128, (many, length))
+    x = random.integers(-127, 128, (batch, length))
     x[:, ::32] = 127
-    steps = random.choice([1, 2], (many, length // 32 + 1))
+    steps = random.choice([1, 2], (batch, length // 32 + 1))
     x = np.float32(x * steps[:, np.arange(length) // (32 if like.block_size else length)])
     return x, dataclasses.replace(like, codes=codes, scale=scale, offset=offset), np.float32(x @ values.T)
 
@@ -88,14 +88,14 @@ def exact_case(name, many, count, length, **options):
     ],
     ids=str,
 )
-def test_products_are_exact(name, length, options, way):
-    x, weights, expected = exact_case(name, 3 if way == "dots" else 70, 131, length, **options)
+def test_products_are_exact(name, length, options, kernel_name):
+    x, weights, expected = exact_case(name, 3 if kernel_name == "dots" else 70, 131, length, **options)
     assert_agrees(product(dense(x), weights.to("cuda")) + 0.0, expected + 0)  # either zero will do
 
 
 @pytest.mark.parametrize("many", [1, 2, 8, 19, 24])
-def test_any_number_of_vectors(many):
-    x, weights, expected = exact_case("q4_0", many, 18, 1056)
+def test_any_number_of_vectors(batch):
+    x, weights, expected = exact_case("q4_0", batch, 18, 1056)
     assert_agrees(product(dense(x), weights.to("cuda")), expected)
 
 
@@ -105,7 +105,7 @@ def test_tiles_take_many_vectors_if_they_fill_the_card_or_rows_are_short():
 
 
 @pytest.mark.parametrize("length", [byte_runs.LONGEST_SUM, 2 * byte_runs.LONGEST_SUM])
-def test_the_largest_sums_do_not_overflow(length, way):
+def test_the_largest_sums_do_not_overflow(length, kernel_name):
     codes = np.full((1, length), -128, np.int8)
     weights = QuantizedTensor(
         scheme="int8", codes=codes, scale=np.float32([[1]]), offset=None, axis=(1,), block_size=None
@@ -115,14 +115,14 @@ def test_the_largest_sums_do_not_overflow(length, way):
 
 
 @pytest.mark.parametrize("layout", [shifted, spaced, transposed])
-def test_operands_in_any_layout(layout, way):
+def test_operands_in_any_layout(layout, kernel_name):
     x, weights, expected = exact_case("int8", 3, 9, 64)
     parts = {name: layout(getattr(weights, name).numpy()) for name in ("codes", "scale")}
     assert_agrees(product(layout(x), dataclasses.replace(weights, **parts)), expected)
 
 
 @pytest.mark.parametrize(("name", "symmetric"), [("int8", True), ("int8", False), ("q4_0", True)])
-def test_results_and_gradients_are_the_cpus(name, symmetric, way):
+def test_results_and_gradients_are_the_cpus(name, symmetric, kernel_name):
     def results(x, w, bias):
         leaves = x.requires_grad_(), bias.requires_grad_()
         out = product(x, nbt.quant.quantize(w, name, symmetric=symmetric), bias)
@@ -142,13 +142,13 @@ def test_other_groups_fall_back_to_floats_on_the_rounded_values(name, options):
 
 @pytest.mark.parametrize("shape", [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
 def test_empty_products(shape):
-    many, count, length = shape
+    batch, count, length = shape
     weights = nbt.quant.quantize(np.ones((count, length)), "int8").to("cuda")
-    out = product(dense(np.ones((many, length), np.float32)), weights)
-    assert_agrees(out, np.zeros((many, count), np.float32))
+    out = product(dense(np.ones((batch, length), np.float32)), weights)
+    assert_agrees(out, np.zeros((batch, count), np.float32))
 
 
-def test_a_scale_that_is_not_finite_affects_only_its_row(way):
+def test_a_scale_that_is_not_finite_affects_only_its_row(kernel_name):
     x, weights, expected = exact_case("q8_0", 3, 6, 96)
     weights.scale[1, 2], weights.scale[5, 2] = np.nan, np.inf
     expected[:, 1], expected[:, 5] = np.nan, np.inf * (x[:, 64:] @ weights.codes.numpy()[5, 64:])
@@ -156,7 +156,7 @@ def test_a_scale_that_is_not_finite_affects_only_its_row(way):
 
 
 @pytest.mark.parametrize(("name", "length"), [("q4_0", 96), ("int8", 67)])
-def test_a_fused_function_replays_them_and_still_checks_values(name, length, way, monkeypatch):
+def test_a_fused_function_replays_them_and_still_checks_values(name, length, kernel_name, monkeypatch):
     x, weights, expected = exact_case(name, 3, 9, length)
     weights = weights.to("cuda")
     fused = nbt.fuse(lambda x: product(x, weights) + 1, strict=True)
@@ -172,8 +172,8 @@ def test_a_fused_function_replays_them_and_still_checks_values(name, length, way
 
 @pytest.mark.parametrize("capability", [(6, 0), (6, 1), (9, 0)], ids=str)
 def test_cards_that_have_dp4a_use_it_on_whole_vectors(capability):
-    method = byte_runs.DotConfig(SCHEMES["q4_0"], False, 16, False)
-    for kernel in (byte_dots._byte_dots(method, 1), byte_tiles._byte_tiles(method)):
+    config = byte_runs.DotConfig(SCHEMES["q4_0"], False, 16, False)
+    for kernel in (byte_dots._byte_dots(config, 1), byte_tiles._byte_tiles(config)):
         code = images.ptx(kernel._make(), "products", 256, capability)
         assert ("dp4a.s32.s32" in code) == (capability >= (6, 1))
         assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", code) and ".local" not in code

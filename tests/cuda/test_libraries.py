@@ -45,7 +45,7 @@ def test_products_in_every_layout(dtype, shapes):
 
 
 def test_half_weights_are_widened_in_parts(sizes):
-    sizes(widened=40)
+    sizes(upcast_elements=40)
     x, w, bias = sample("float32", 3, 8), sample("float16", 13, 8), sample("float32", 13)
     found = nbt.nn.functional.linear(*map(dense, (x, w, bias)))
     assert_agrees(found, nbt.nn.functional.linear(x, w, bias), ulps=16, scale=4)

@@ -22,9 +22,9 @@ def with_gradients(function):
     return run
 
 
-@pytest.mark.parametrize("unfolded", [40, 400, 1500])
-def test_a_convolution_in_parts(sizes, unfolded):
-    sizes(unfolded=unfolded)
+@pytest.mark.parametrize("im2col_elements", [40, 400, 1500])
+def test_a_convolution_in_parts(sizes, im2col_elements):
+    sizes(im2col_elements=im2col_elements)
     convolve = with_gradients(lambda x, w, b: functional.conv2d(x, w, b, (2, 1), (4, 1), (1, 2), 2))
     assert_as_on_cpu(
         convolve,

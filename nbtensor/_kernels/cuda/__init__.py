@@ -1,6 +1,7 @@
 """The CUDA target. Its modules mirror the names and functions of the CPU's, and load on first use.
 
 A "team" in these modules is a group of threads in one block that cooperate on one result. See `team`.
+A "pitch" is the stride between rows. A kernel's arguments are "words": 64-bit integers, or addresses.
 """
 
 import importlib.util

@@ -51,6 +51,10 @@ def attend(
 
 @kernel_family
 def _attend(tile: TileConfig) -> Function:
+    """A block takes a tile of query rows against one segment of `span` keys.
+
+    With one segment it writes the result. With more it writes records to `partial`, for `_merge`.
+    """
     side, size, number = tile.side, tile.size, STORED[tile.kind]
     area, wide = side * side, tile.across * size
 
@@ -62,12 +66,12 @@ def _attend(tile: TileConfig) -> Function:
         rows, columns = table[at.ROWS], table[at.VALUE_WIDTH]
         down, across = (rows + size - 1) // size, (columns + wide - 1) // wide
         segment, rest = block_index() % segments, block_index() // segments
-        # The longest rows go first.
+        # The last rows go first, since under a causal mask they attend to the most keys.
         left, top = rest % across * wide, (down - 1 - rest // across % down) * size
         block = tiles.block_for(table, (q, k, v, mask, out, 0, 0, 0, 0), rest // across // down, tile)
-        tiles.place_rows(block, top, tile)
-        results = tiles.cleared(tile.across * area, tile)
-        maxima, totals, one = tiles.cleared(side, tile), tiles.cleared(side, tile), number(1)
+        tiles.store_row_entries(block, top, tile)
+        results = tiles.zeros(tile.across * area, tile)
+        maxima, totals, one = tiles.zeros(side, tile), tiles.zeros(side, tile), number(1)
         for i in range(side):
             maxima[i] = at.hidden(one)
         stop = min((segment + 1) * span, tiles.most_keys_seen(table, top, tile))
@@ -75,7 +79,9 @@ def _attend(tile: TileConfig) -> Function:
             if not tiles.load_bias(block, first, False, tile):
                 continue
             queries = OperandTile(at.QUERY, 0, tiles.number_from(scale, tile))
-            scores = tiles.dots(block, queries, OperandTile(at.KEY, first, one), rows - top, False, tile)
+            scores = tiles.dot_products(
+                block, queries, OperandTile(at.KEY, first, one), rows - top, False, tile
+            )
             _online_softmax(scores, block, maxima, totals, results, tile)
             if table[at.DROP_BELOW]:
                 for n in range(area):
@@ -84,10 +90,10 @@ def _attend(tile: TileConfig) -> Function:
             values, depth = OperandTile(at.VALUE, first, one), min(size, stop - first)
             tiles.add_weighted(results, scores, block, values, left, rows - top, depth, tile)
         for i in range(side):
-            r, total = tiles.own(i, tile), tiles.team_total(totals[i], "add")
-            query = tiles.place(block, at.QUERY_NUMBER, r, tile)
-            is_first = (left == 0) & (tiles.other(0) == 0)
-            target, factor = pointer(tiles.place(block, at.OUT, r, tile), number), one
+            r, total = tiles.own_line(i, tile), tiles.team_reduce(totals[i], "add")
+            query = tiles.row_entry(block, at.QUERY_NUMBER, r, tile)
+            is_first = (left == 0) & (tiles.own_column(0) == 0)
+            target, factor = pointer(tiles.row_entry(block, at.OUT, r, tile), number), one
             if top + r < rows:
                 if segments > 1:
                     target = advance(pointer(partial, number), (query * segments + segment) * (columns + 2))
@@ -98,8 +104,8 @@ def _attend(tile: TileConfig) -> Function:
                     factor *= tiles.number_from(gain, tile)
                 for m in range(tile.across * side):
                     n = m // side * area + i * side + m % side
-                    if left + tiles.column(n, tile) < columns:
-                        target[left + tiles.column(n, tile)] = results[n] * factor
+                    if left + tiles.result_column(n, tile) < columns:
+                        target[left + tiles.result_column(n, tile)] = results[n] * factor
 
     return direct(min_blocks(2, run))
 
@@ -116,9 +122,9 @@ def _online_softmax(
     for i in range(side):
         own, maximum = advance(scores, i * side), maxima[i]
         for j in range(side):
-            own[j] = at.masked(own[j], tiles.slot(block, i * side + j, tile)[0])
+            own[j] = at.masked(own[j], tiles.weight_slot(block, i * side + j, tile)[0])
             maximum = max(maximum, own[j])
-        maximum = tiles.team_total(maximum, "max")
+        maximum = tiles.team_reduce(maximum, "max")
         factor, maxima[i] = exp_flushed(maxima[i] - at.shift_for(maximum)), maximum
         totals[i] *= factor
         for j in range(side):

@@ -83,25 +83,25 @@ def _for_queries(tile: TileConfig) -> Function:
             pointer(sums, number), pointer(means, number), seed, tiles.number_from(gain, tile)
         )
         count, factor, one = table[at.ROWS] - top, tiles.number_from(scale, tile), number(1)
-        tiles.place_rows(block, top, tile)
+        tiles.store_row_entries(block, top, tile)
         _find_means(block, saved.means, tile)
-        results = tiles.cleared(tile.across * area, tile)
+        results = tiles.zeros(tile.across * area, tile)
         stop = tiles.most_keys_seen(table, top, tile)
         for first in range(0, stop, size):
             if not tiles.load_bias(block, first, False, tile):
                 continue
             keys = OperandTile(at.KEY, first, one)
-            scores = tiles.dots(block, OperandTile(at.QUERY, 0, factor), keys, count, False, tile)
+            scores = tiles.dot_products(block, OperandTile(at.QUERY, 0, factor), keys, count, False, tile)
             _recompute_weights(scores, block, saved, False, tile)
-            score_grads = tiles.dots(
+            score_grads = tiles.dot_products(
                 block, OperandTile(at.GRAD, 0, one), OperandTile(at.VALUE, first, one), count, True, tile
             )
             _softmax_backward(score_grads, block, saved, first, False, tile)
             tiles.add_weighted(results, score_grads, block, keys, left, count, min(size, stop - first), tile)
         for n in range(tile.across * area):
-            r, c = tiles.own(n % area // tile.side, tile), left + tiles.column(n, tile)
+            r, c = tiles.own_line(n % area // tile.side, tile), left + tiles.result_column(n, tile)
             if (r < count) & (c < table[at.WIDTH]):
-                query = tiles.place(block, at.QUERY_NUMBER, r, tile)
+                query = tiles.row_entry(block, at.QUERY_NUMBER, r, tile)
                 pointer(for_q, number)[query * table[at.WIDTH] + c] = results[n] * factor
 
     return direct(min_blocks(2, run))
@@ -109,6 +109,7 @@ def _for_queries(tile: TileConfig) -> Function:
 
 @kernel_family
 def _for_keys(tile: TileConfig) -> Function:
+    """The kernel for the gradients of keys and values. A block's tile of keys meets each tile of queries."""
     size, area, number = tile.size, tile.side * tile.side, STORED[tile.kind]
 
     def run(
@@ -126,17 +127,19 @@ def _for_keys(tile: TileConfig) -> Function:
             OperandTile(at.QUERY, 0, tiles.number_from(scale, tile)),
             OperandTile(at.GRAD, 0, one),
         )
-        key_sums = tiles.cleared(tile.across * area, tile)
-        value_sums = tiles.cleared(tile.across * area, tile)
+        key_sums = tiles.zeros(tile.across * area, tile)
+        value_sums = tiles.zeros(tile.across * area, tile)
         for top in range(0, table[at.ROWS], size):
             if tiles.most_keys_seen(table, top, tile) <= first:
                 continue
-            tiles.place_rows(block, top, tile)
+            tiles.store_row_entries(block, top, tile)
             if not tiles.load_bias(block, first, True, tile):
                 continue
-            scores = tiles.dots(block, OperandTile(at.KEY, first, one), queries, count, False, tile)
+            scores = tiles.dot_products(block, OperandTile(at.KEY, first, one), queries, count, False, tile)
             _recompute_weights(scores, block, saved, True, tile)
-            score_grads = tiles.dots(block, OperandTile(at.VALUE, first, one), grads, count, True, tile)
+            score_grads = tiles.dot_products(
+                block, OperandTile(at.VALUE, first, one), grads, count, True, tile
+            )
             weights = _softmax_backward(score_grads, block, saved, first, True, tile)
             depth = min(size, table[at.ROWS] - top)
             tiles.add_weighted(value_sums, weights, block, grads, left, count, depth, tile)
@@ -156,22 +159,24 @@ def _find_means(block: BlockState, means: Pointer, tile: TileConfig) -> None:
     """
     table = block.table
     for i in rare_range(tile.side):
-        r, total = tiles.own(i, tile), tile.zero
-        for c in range(tiles.other(0), table[at.VALUE_WIDTH], tiles.TEAM):
+        r, total = tiles.own_line(i, tile), tile.zero
+        for c in range(tiles.own_column(0), table[at.VALUE_WIDTH], tiles.TEAM):
             grad = at.element(
-                tiles.place(block, at.GRAD, r, tile) + c * table[at.ACROSS + at.GRAD], tile.kind
+                tiles.row_entry(block, at.GRAD, r, tile) + c * table[at.ACROSS + at.GRAD], tile.kind
             )
-            out = at.element(tiles.place(block, at.OUT, r, tile) + c * table[at.ACROSS + at.OUT], tile.kind)
+            out = at.element(
+                tiles.row_entry(block, at.OUT, r, tile) + c * table[at.ACROSS + at.OUT], tile.kind
+            )
             total += chain_either(grad, out)
-        total = tiles.team_total(total, "add")
-        if tiles.other(0) == 0:
-            means[tiles.place(block, at.QUERY_NUMBER, r, tile)] = total
+        total = tiles.team_reduce(total, "add")
+        if tiles.own_column(0) == 0:
+            means[tiles.row_entry(block, at.QUERY_NUMBER, r, tile)] = total
     barrier()
 
 
 @jitable
 def _query_of(block: BlockState, n: int, owns_keys: bool, tile: TileConfig) -> int:
-    return tiles.place(block, at.QUERY_NUMBER, tiles.pair_of(n, owns_keys, tile)[0], tile)
+    return tiles.row_entry(block, at.QUERY_NUMBER, tiles.row_and_key(n, owns_keys, tile)[0], tile)
 
 
 @jitable
@@ -181,7 +186,7 @@ def _recompute_weights(
     """Replace the mask's bias in each of this thread's slots by the attention weight."""
     for n in range(tile.side * tile.side):
         sums = advance(saved.sums, 2 * _query_of(block, n, owns_keys, tile))
-        slot = tiles.slot(block, n, tile)
+        slot = tiles.weight_slot(block, n, tile)
         slot[0] = at.weight_of(at.masked(scores[n], slot[0]), sums[0], sums[1])
 
 
@@ -195,9 +200,9 @@ def _softmax_backward(
     tile: TileConfig,
 ) -> Pointer:
     """Turn the gradients of the weights into those of the scores, and return the weights after dropout."""
-    weights = tiles.cleared(tile.side * tile.side, tile)
+    weights = tiles.zeros(tile.side * tile.side, tile)
     for n in range(tile.side * tile.side):
-        weight, cotangent = tiles.slot(block, n, tile)[0], cotangents[n]
+        weight, cotangent = tiles.weight_slot(block, n, tile)[0], cotangents[n]
         weights[n] = weight
         if block.table[at.DROP_BELOW]:
             is_dropped = tiles.is_dropped(block, pointer(saved.seed, np.int64)[0], first, n, owns_keys, tile)
@@ -211,7 +216,8 @@ def _softmax_backward(
 def _store(
     result: Pointer, key: int, length: int, sums: Pointer, left: int, count: int, tile: TileConfig
 ) -> None:
+    """Write this thread's accumulators to the contiguous `result`, for the tile that starts at `key`."""
     for n in range(tile.across * tile.side * tile.side):
-        line, c = tiles.own(n // tile.side % tile.side, tile), left + tiles.column(n, tile)
+        line, c = tiles.own_line(n // tile.side % tile.side, tile), left + tiles.result_column(n, tile)
         if (line < count) & (c < length):
             result[(key + line) * length + c] = sums[n]

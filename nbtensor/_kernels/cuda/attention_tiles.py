@@ -1,9 +1,9 @@
 """Operations on one tile of attention scores, which the forward and backward kernels share.
 
 A thread block owns a tile of query rows or of keys, and iterates over the other in square tiles. Its threads
-form 16 teams of 16. A team owns `side` adjacent lines of the tile, and each of its threads keeps every 16th
-score of those lines in registers. Operands are staged in shared memory, whose rows are padded to avoid bank
-conflicts.
+form 16 teams of 16. A team owns `side` adjacent lines (query rows or keys) of the tile, and each of its
+threads keeps every 16th score of those lines in registers. Operands are staged in shared memory, whose rows
+are padded to avoid bank conflicts.
 """
 
 from __future__ import annotations
@@ -76,6 +76,7 @@ class OperandTile(NamedTuple):
 
 @jitable
 def block_for(table: Pointer, origins: Sequence[int], head: int, tile: TileConfig) -> BlockState:
+    """Allocate a block's shared memory, and locate its `head` in the operands that start at `origins`."""
     number, size, flags = STORED[tile.kind], tile.size, shared(np.uint8, TEAM)
     operands = shared(number, size * (size + 2 * tile.side))
     weights = shared(number, size * (size + tile.side))
@@ -90,35 +91,35 @@ def number_from(bits: int, tile: TileConfig) -> Scalar:
 
 
 @jitable
-def own(i: int, tile: TileConfig) -> int:
+def own_line(i: int, tile: TileConfig) -> int:
     """The line of the tile that holds this thread's scores `[i, :]`."""
     return (thread_index() >> TEAM_BITS) * tile.side + i
 
 
 @jitable
-def other(j: int) -> int:
+def own_column(j: int) -> int:
     """The column of the tile that holds this thread's scores `[:, j]`."""
     return (thread_index() & TEAM - 1) + TEAM * j
 
 
 @jitable
-def column(n: int, tile: TileConfig) -> int:
+def result_column(n: int, tile: TileConfig) -> int:
     """The column of the block's result for this thread's accumulator `n`.
 
-    Its line is `own(n // side % side)`.
+    Its line is `own_line(n // side % side)`.
     """
     side = tile.side
     return n // (side * side) * tile.size + (thread_index() & TEAM - 1) * side + n % side
 
 
 @jitable
-def place(block: BlockState, operand: int, r: int, tile: TileConfig) -> int:
-    """The address or number that `place_rows` stored for row `r` of an operand."""
+def row_entry(block: BlockState, operand: int, r: int, tile: TileConfig) -> int:
+    """The address or number that `store_row_entries` stored for row `r` of an operand."""
     return block.places[operand * tile.size + r]
 
 
 @jitable
-def cleared(count: int, tile: TileConfig) -> Pointer:
+def zeros(count: int, tile: TileConfig) -> Pointer:
     values = registers(STORED[tile.kind], count)
     for n in range(count):
         values[n] = 0
@@ -126,7 +127,7 @@ def cleared(count: int, tile: TileConfig) -> Pointer:
 
 
 @jitable
-def team_total(x: Scalar, combine: str) -> Scalar:
+def team_reduce(x: Scalar, combine: str) -> Scalar:
     """A butterfly all-reduce over the team, by "max" or "add"."""
     for bit in unrolled_range(TEAM_BITS):
         x = max(x, shuffle_xor(x, 1 << bit)) if combine == "max" else x + shuffle_xor(x, 1 << bit)
@@ -134,7 +135,7 @@ def team_total(x: Scalar, combine: str) -> Scalar:
 
 
 @jitable
-def place_rows(block: BlockState, top: int, tile: TileConfig) -> None:
+def store_row_entries(block: BlockState, top: int, tile: TileConfig) -> None:
     """Store the addresses of a tile of rows in shared memory.
 
     Padding rows repeat the last, and see no keys.
@@ -156,52 +157,54 @@ def most_keys_seen(table: Pointer, top: int, tile: TileConfig) -> int:
 
 
 @jitable
-def pair_of(n: int, owns_keys: bool, tile: TileConfig) -> tuple[int, int]:
+def row_and_key(n: int, owns_keys: bool, tile: TileConfig) -> tuple[int, int]:
     """The row and the key, within a tile, of this thread's score `n`."""
-    i, j = own(n // tile.side, tile), other(n % tile.side)
+    i, j = own_line(n // tile.side, tile), own_column(n % tile.side)
     return (j, i) if owns_keys else (i, j)
 
 
 @jitable
-def slot(block: BlockState, n: int, tile: TileConfig) -> Pointer:
+def weight_slot(block: BlockState, n: int, tile: TileConfig) -> Pointer:
     """The location in the shared tile of weights for this thread's score `n`.
 
     Until the weight is known, it holds the mask's bias, which would otherwise take a register throughout a
     product.
     """
-    return advance(block.weights, own(n // tile.side, tile) * (tile.size + tile.side) + other(n % tile.side))
+    return advance(
+        block.weights, own_line(n // tile.side, tile) * (tile.size + tile.side) + own_column(n % tile.side)
+    )
 
 
 @jitable
 def load_bias(block: BlockState, first: int, owns_keys: bool, tile: TileConfig) -> bool:
-    """Store the masks' bias for each score in its `slot`. Return False if the whole tile is masked out."""
-    table, sees = block.table, False
+    """Store the masks' bias in each score's `weight_slot`. Return False if the whole tile is masked out."""
+    table, is_visible = block.table, False
     masking, step, last = table[at.MASKING], table[at.ACROSS + at.MASK], table[at.KEYS] - 1
     barrier()
     for n in range(tile.side * tile.side):
-        r, key = pair_of(n, owns_keys, tile)
-        address, added = place(block, at.MASK, r, tile) + min(first + key, last) * step, tile.zero
+        r, key = row_and_key(n, owns_keys, tile)
+        address, added = row_entry(block, at.MASK, r, tile) + min(first + key, last) * step, tile.zero
         if masking == at.BOOLEAN:
             added = at.element(address, "bool")
         elif masking == at.ADDITIVE:
             added = at.element(address, tile.added)
-        bias = select(first + key < place(block, LIMIT, r, tile), added, at.hidden(added))
-        slot(block, n, tile)[0] = bias
-        sees |= bias != at.hidden(added)
-    team_sees, flags = team_total(np.int32(sees), "max"), registers(np.uint8, TEAM)
-    if other(0) == 0:
-        block.flags[thread_index() >> TEAM_BITS] = team_sees
+        bias = select(first + key < row_entry(block, LIMIT, r, tile), added, at.hidden(added))
+        weight_slot(block, n, tile)[0] = bias
+        is_visible |= bias != at.hidden(added)
+    is_visible_to_team, flags = team_reduce(np.int32(is_visible), "max"), registers(np.uint8, TEAM)
+    if own_column(0) == 0:
+        block.flags[thread_index() >> TEAM_BITS] = is_visible_to_team
     barrier()
     load(flags, 0, block.flags, TEAM)
     for team in range(TEAM):
-        sees |= flags[team] != 0
-    return sees
+        is_visible |= flags[team] != 0
+    return is_visible
 
 
 @jitable
 def is_dropped(block: BlockState, seed: int, first: int, n: int, owns_keys: bool, tile: TileConfig) -> bool:
-    r, key = pair_of(n, owns_keys, tile)
-    return at.is_dropped(block.table, seed, place(block, at.SCORE_NUMBER, r, tile) + first + key)
+    r, key = row_and_key(n, owns_keys, tile)
+    return at.is_dropped(block.table, seed, row_entry(block, at.SCORE_NUMBER, r, tile) + first + key)
 
 
 @jitable
@@ -223,27 +226,27 @@ def _copy_to_shared(
             key = min(source.first + line + n * step, table[at.KEYS] - 1)
             values[n] = at.element(block.head[operand] + key * table[at.DOWN + operand] + offset, tile.stored)
         else:
-            values[n] = at.element(place(block, operand, line + n * step, tile) + offset, tile.kind)
+            values[n] = at.element(row_entry(block, operand, line + n * step, tile) + offset, tile.kind)
     for n in range(count):
         scaled = select(left + c < length, values[n] * source.factor, 0)
         target[(line + n * step) * (columns + tile.side) + c] = scaled
 
 
 @jitable
-def dots(
+def dot_products(
     block: BlockState, owned: OperandTile, others: OperandTile, count: int, zero_wins: bool, tile: TileConfig
 ) -> Pointer:
     """This thread's dot products of the first `count` lines of `owned` with those of `others`."""
     side, chunk, length = tile.side, tile.size // 2, length_of(block, owned)
-    pitch, sums = chunk + side, cleared(side * side, tile)
+    pitch, sums = chunk + side, zeros(side * side, tile)
     second = advance(block.operands, tile.size * pitch)
     for left in range(0, length, chunk):
         barrier()
         _copy_to_shared(block.operands, chunk, block, owned, left, tile)
         _copy_to_shared(second, chunk, block, others, left, tile)
         barrier()
-        if own(0, tile) < count:
-            a, b = advance(block.operands, own(0, tile) * pitch), advance(second, other(0) * pitch)
+        if own_line(0, tile) < count:
+            a, b = advance(block.operands, own_line(0, tile) * pitch), advance(second, own_column(0) * pitch)
             _add_product(sums, a, b, pitch, True, min(chunk, length - left), zero_wins, tile)
     return sums
 
@@ -263,15 +266,18 @@ def add_weighted(
     side, pitch = tile.side, tile.size + tile.side
     barrier()
     for n in range(side * side):
-        slot(block, n, tile)[0] = weights[n]
+        weight_slot(block, n, tile)[0] = weights[n]
     for t in unrolled_range(tile.across):
         if left + t * tile.size < length_of(block, others):
             if t:
                 barrier()
             _copy_to_shared(block.operands, tile.size, block, others, left + t * tile.size, tile)
             barrier()
-            if own(0, tile) < count:
-                a, b = advance(block.weights, own(0, tile) * pitch), advance(block.operands, column(0, tile))
+            if own_line(0, tile) < count:
+                a, b = (
+                    advance(block.weights, own_line(0, tile) * pitch),
+                    advance(block.operands, result_column(0, tile)),
+                )
                 _add_product(advance(sums, t * side * side), a, b, pitch, False, depth, True, tile)
 
 
@@ -287,8 +293,8 @@ def _add_product(
     """
     side, area = tile.side, tile.side * tile.side
     across, down = (TEAM * pitch, 1) if is_transposed else (1, pitch)
-    found = cleared(area, tile) if zero_wins else sums
-    x, y, is_nan = cleared(area, tile), cleared(area, tile), False
+    product = zeros(area, tile) if zero_wins else sums
+    x, y, is_nan = zeros(area, tile), zeros(area, tile), False
     for k in range(0, depth, side):
         for i in range(side):
             load(x, i * side, advance(a, i * pitch + k), side)
@@ -296,17 +302,17 @@ def _add_product(
         for u in range(side):
             for n in range(area):
                 term = y[n % side * side + u] if is_transposed else y[u * side + n % side]
-                found[n] = fma(x[n // side * side + u], term, found[n])
+                product[n] = fma(x[n // side * side + u], term, product[n])
     if zero_wins:
         for n in range(area):
-            is_nan |= found[n] != found[n]
+            is_nan |= product[n] != product[n]
         if unlikely(is_nan):
             for n in range(area):
-                found[n] = 0
+                product[n] = 0
             for k in rare_range(depth):
                 for n in range(area):
                     left, right = a[n // side * pitch + k], b[n % side * across + k * down]
                     is_zero = (left == tile.zero) | (right == tile.zero)
-                    found[n] = select(is_zero, found[n], fma(left, right, found[n]))
+                    product[n] = select(is_zero, product[n], fma(left, right, product[n]))
         for n in range(area):
-            sums[n] += found[n]
+            sums[n] += product[n]

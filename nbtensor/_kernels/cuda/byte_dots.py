@@ -31,16 +31,16 @@ def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArr
 
     `steps` has a scale for each vector, or for each of its runs.
     """
-    (many, count), runs = out.shape, x.shape[1] // RUN
-    passes = tuning.ceil_div(many, MOST_VECTORS)
-    kernel = _byte_dots(DotConfig.of(rows, steps), tuning.ceil_div(many, passes))
-    sizes = many, count, runs, steps.shape[1], passes
+    (batch, count), runs = out.shape, x.shape[1] // RUN
+    passes = tuning.ceil_div(batch, MOST_VECTORS)
+    kernel = _byte_dots(DotConfig.of(rows, steps), tuning.ceil_div(batch, passes))
+    sizes = batch, count, runs, steps.shape[1], passes
     blocks = passes * tuning.ceil_div(count, BLOCK_ROWS)
     kernel.run(x.gpu, blocks, *sizes, x, steps, out, *words_of(rows), threads=THREADS)
 
 
 @jitable
-def _own_total(sums: Pointer, count: int) -> Scalar:
+def _reduce_scatter(sums: Pointer, count: int) -> Scalar:
     """Reduce-scatter `count` sums over the warp, and return the total of sum `lane * count // WARP`.
 
     At each level, partners keep half of their sums each. That takes about one shuffle for each sum instead of
@@ -58,18 +58,18 @@ def _own_total(sums: Pointer, count: int) -> Scalar:
 
 
 @kernel_family
-def _byte_dots(method: DotConfig, vectors: int) -> Function:
-    area, number, factor = HEIGHT << tuning.ceil_log2(vectors), type(method.zero), method.factor
+def _byte_dots(config: DotConfig, vectors: int) -> Function:
+    area, number, factor = HEIGHT << tuning.ceil_log2(vectors), type(config.zero), config.factor
     duplicates = WARP // area  # threads that end with the same total
 
     def run(
-        many: int, count: int, runs: int, step_pitch: int, passes: int, x: int, steps: int, out: int,
+        batch: int, count: int, runs: int, step_pitch: int, passes: int, x: int, steps: int, out: int,
         codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, reciprocal: int, shift: int,
     ) -> None:  # fmt: skip
         rows = RowAddresses(codes, scales, offsets, pitch, scale_pitch, reciprocal, shift)
-        band, pass_number = byte_runs.divided(block_index(), passes)  # later passes find the band in cache
+        band, pass_number = byte_runs.divmod32(block_index(), passes)  # later passes find the band in cache
         top, lane = band * BLOCK_ROWS + thread_index() // WARP * HEIGHT, thread_index() % WARP
-        first = min(pass_number * vectors, many - vectors)  # the last pass may overlap the one before
+        first = min(pass_number * vectors, batch - vectors)  # the last pass may overlap the one before
         own, sums = [min(top + r, count - 1) for r in range(HEIGHT)], registers(number, area)
         for n in unrolled_range(area):
             sums[n] = 0
@@ -77,24 +77,24 @@ def _byte_dots(method: DotConfig, vectors: int) -> Function:
         # Offsets within a pass have 32 bits, or the compiler would keep two addresses for each vector.
         run: Scalar = np.uint32(lane)
         while run < runs:
-            held = [byte_runs.load_codes(rows, own[r], run, method) for r in range(HEIGHT)]
-            groups = [byte_runs.load_scales(rows, own[r], run, method) for r in range(HEIGHT)]
-            levels = [byte_runs.unpacked(held[r], method) for r in range(HEIGHT)]
+            held = [byte_runs.load_codes(rows, own[r], run, config) for r in range(HEIGHT)]
+            groups = [byte_runs.load_scales(rows, own[r], run, config) for r in range(HEIGHT)]
+            levels = [byte_runs.unpack_levels(held[r], config) for r in range(HEIGHT)]
             at, step_at = run, np.uint32(min(run, step_pitch - 1))
             for m in unrolled_range(vectors):
                 line, step = byte_runs.load_words(lines + at * RUN, WORDS), own_steps[step_at]
                 at, step_at = np.uint32(at + runs), np.uint32(step_at + step_pitch)
                 for r in unrolled_range(HEIGHT):
                     n, (scale, offset) = m * HEIGHT + r, groups[r]
-                    sums[n] = byte_runs.added(sums[n], levels[r], factor(scale), offset, line, step, method)
+                    sums[n] = byte_runs.add_dot(sums[n], levels[r], factor(scale), offset, line, step, config)
             run += WARP
-        total, place = _own_total(sums, area), lane // duplicates
+        total, place = _reduce_scatter(sums, area), lane // duplicates
         row, vector = top + place % HEIGHT, first + place // HEIGHT
         if lane % duplicates == 0 and row < count and pass_number * vectors <= vector < first + vectors:
-            result = byte_runs.finished(total, rows, row, steps, vector, method)
+            result = byte_runs.finish_sum(total, rows, row, steps, vector, config)
             pointer(out, np.float32)[vector * count + row] = result
 
     # With a launch bound, the assembler issues as many loads as it has registers for. Loads of single bytes
-    # would then spill.
-    blocks = 2 if method.shifted and vectors > 4 else 3
-    return direct(run) if method.width == 1 else min_blocks(blocks, direct(run))
+    # would then spill, so that variant has no bound.
+    blocks = 2 if config.shifted and vectors > 4 else 3
+    return direct(run) if config.width == 1 else min_blocks(blocks, direct(run))

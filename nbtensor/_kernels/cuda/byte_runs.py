@@ -24,7 +24,7 @@ from nbtensor._runtime.jit import Function, Scalar, jitable
 
 RUN = 32  # values in a run
 WORDS = RUN // 4  # 32-bit words in a run, at one byte for each value
-ONES = 0x01010101
+ONES = 0x01010101  # multiplying a byte by this repeats it throughout a word
 LONGEST_SUM = 1 << 17  # the most products of -128 and 127 whose sum fits an int32
 
 
@@ -74,7 +74,7 @@ class RowAddresses(NamedTuple):
     shift: int
 
 
-def suits(rows: CodedRows) -> bool:
+def supports(rows: CodedRows) -> bool:
     """Whether these kernels take `rows`: the levels must be integers, and no run may span two scales."""
     return rows.scheme.integer_flip is not None and (rows.block == rows.length or rows.block % RUN == 0)
 
@@ -89,12 +89,12 @@ def load_words(address: int, count: int) -> Sequence[Scalar]:
 
 
 @jitable
-def load_codes(rows: RowAddresses, row: int, run: int, method: DotConfig) -> Sequence[Scalar]:
+def load_codes(rows: RowAddresses, row: int, run: int, config: DotConfig) -> Sequence[Scalar]:
     """Load the words of a run.
 
     If the row ends within it, its last bytes repeat, and are multiplied by zeros.
     """
-    scheme, width = method.scheme, method.width
+    scheme, width = config.scheme, config.width
     size, start = 4 * scheme.bits, rows.codes + row * rows.pitch
     last = np.uint32(min(rows.pitch - run * size, size) - width)
     words, may_end = registers(np.uint32, scheme.bits), scheme.run < RUN and not scheme.fixed_blocks
@@ -108,12 +108,12 @@ def load_codes(rows: RowAddresses, row: int, run: int, method: DotConfig) -> Seq
 
 
 @jitable
-def load_scales(rows: RowAddresses, row: int, run: int, method: DotConfig) -> tuple[Scalar, Scalar]:
+def load_scales(rows: RowAddresses, row: int, run: int, config: DotConfig) -> tuple[Scalar, Scalar]:
     """The scale of a run, as it is stored, and its offset."""
-    group = run if method.scheme.fixed_blocks else quotient(run * RUN, rows.reciprocal, rows.shift)
+    group = run if config.scheme.fixed_blocks else quotient(run * RUN, rows.reciprocal, rows.shift)
     group += row * rows.scale_pitch
-    offset = pointer(rows.offsets, np.float32)[group] if method.shifted else np.float32(0)
-    return pointer(rows.scales, method.stored_scale)[group], offset
+    offset = pointer(rows.offsets, np.float32)[group] if config.shifted else np.float32(0)
+    return pointer(rows.scales, config.stored_scale)[group], offset
 
 
 @jitable
@@ -125,6 +125,7 @@ def _nibbles(word: Scalar, upper: int, bits: int) -> Scalar:
 
 @jitable
 def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
+    """Word `k` of the unpacked run: four levels in two's complement, each at the top of a byte."""
     bits = scheme.bits
     if bits == 8:
         return codes[k]
@@ -145,9 +146,9 @@ def _four_levels(codes: Sequence[Scalar], k: int, scheme: Scheme) -> Scalar:
 
 
 @jitable
-def unpacked(codes: Sequence[Scalar], method: DotConfig) -> Sequence[Scalar]:
+def unpack_levels(codes: Sequence[Scalar], config: DotConfig) -> Sequence[Scalar]:
     """The levels of a run, in order, each at the top of a byte."""
-    return [_four_levels(codes, k, method.scheme) for k in range(WORDS)]
+    return [_four_levels(codes, k, config.scheme) for k in range(WORDS)]
 
 
 @jitable
@@ -158,36 +159,37 @@ def _dot(a: Sequence[Scalar], b: Sequence[Scalar], total: Scalar) -> Scalar:
 
 
 @jitable
-def _widened(total: Scalar, method: DotConfig) -> Scalar:
-    return np.float32(np.int32(total >> 8 - method.scheme.bits))
+def _sum_to_float(total: Scalar, config: DotConfig) -> Scalar:
+    """Convert an integer sum to float32, without the factor from levels being at the top of their bytes."""
+    return np.float32(np.int32(total >> 8 - config.scheme.bits))
 
 
 @jitable
-def added(
+def add_dot(
     total: Scalar, levels: Sequence[Scalar], scale: Scalar, offset: Scalar, line: Sequence[Scalar],
-    step: Scalar, method: DotConfig,
+    step: Scalar, config: DotConfig,
 ) -> Scalar:  # fmt: skip
     """`total` plus the dot product of one run of a row with the matching run of a vector, `line`."""
-    if method.whole_rows:
+    if config.whole_rows:
         return _dot(levels, line, total)
-    if method.shifted:
+    if config.shifted:
         total = fma(np.float32(_dot([ONES for _ in range(WORDS)], line, 0)), offset * step, total)
-    return fma(_widened(_dot(levels, line, 0), method), scale * step, total)
+    return fma(_sum_to_float(_dot(levels, line, 0), config), scale * step, total)
 
 
 @jitable
-def finished(
-    total: Scalar, rows: RowAddresses, row: int, steps: int, vector: int, method: DotConfig
+def finish_sum(
+    total: Scalar, rows: RowAddresses, row: int, steps: int, vector: int, config: DotConfig
 ) -> Scalar:
     """Convert the sum over a whole row to the float32 result."""
-    if not method.whole_rows:
+    if not config.whole_rows:
         return total
-    scale = method.factor(load_scales(rows, row, 0, method)[0])
-    return _widened(total, method) * (scale * pointer(steps, np.float32)[vector])
+    scale = config.factor(load_scales(rows, row, 0, config)[0])
+    return _sum_to_float(total, config) * (scale * pointer(steps, np.float32)[vector])
 
 
 @jitable
-def divided(block: int, size: int) -> tuple[int, int]:
+def divmod32(block: int, size: int) -> tuple[int, int]:
     """`divmod` for a block index, in 32 bits, since a 64-bit division calls a subroutine on a GPU."""
     whole: Scalar = np.int64(np.uint32(block) // np.uint32(size))
     return whole, block - whole * size

@@ -51,8 +51,8 @@ class _Prefetched(NamedTuple):
     step: Scalar
 
 
-def tiles_for(many: int, count: int) -> int:
-    return tuning.ceil_div(many, VECTORS) * tuning.ceil_div(count, ROWS)
+def tiles_for(batch: int, count: int) -> int:
+    return tuning.ceil_div(batch, VECTORS) * tuning.ceil_div(count, ROWS)
 
 
 def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArray) -> None:
@@ -65,29 +65,30 @@ def multiply(x: DeviceArray, steps: DeviceArray, rows: CodedRows, out: DeviceArr
 @jitable
 def _fetch(
     rows: RowAddresses, row: int, x: int, steps: int, step_pitch: int, vector: int, first: int, runs: int,
-    method: DotConfig,
+    config: DotConfig,
 ) -> _Prefetched:  # fmt: skip
     """Load this thread's part of the runs from `first` on. Runs past the end repeat the last one."""
     thread = thread_index()
     run, other = min(first + thread % DEPTH, runs - 1), min(first + thread // 2 % DEPTH, runs - 1)
     return _Prefetched(
-        byte_runs.load_codes(rows, row, run, method),
-        byte_runs.load_scales(rows, row, run, method),
+        byte_runs.load_codes(rows, row, run, config),
+        byte_runs.load_scales(rows, row, run, config),
         byte_runs.load_words(x + (vector * runs + other) * RUN + thread % 2 * 4 * HALF, HALF),
         pointer(steps, np.float32)[vector * step_pitch + min(other, step_pitch - 1)],
     )
 
 
 @jitable
-def _stage(tile: _SharedTile, prefetched: _Prefetched, method: DotConfig) -> None:
-    thread, levels = thread_index(), byte_runs.unpacked(prefetched.codes, method)
+def _stage(tile: _SharedTile, prefetched: _Prefetched, config: DotConfig) -> None:
+    """Unpack what this thread has prefetched, and copy it to shared memory."""
+    thread, levels = thread_index(), byte_runs.unpack_levels(prefetched.codes, config)
     for k in unrolled_range(WORDS):
         tile.levels[thread // DEPTH * PITCH + thread % DEPTH * WORDS + k] = levels[k]
     for k in unrolled_range(HALF):
         tile.lines[thread // (2 * DEPTH) * PITCH + thread % (2 * DEPTH) * HALF + k] = prefetched.words[k]
-    if not method.whole_rows:
-        tile.scales[thread] = method.factor(prefetched.group[0])
-        if method.shifted:
+    if not config.whole_rows:
+        tile.scales[thread] = config.factor(prefetched.group[0])
+        if config.shifted:
             tile.offsets[thread] = prefetched.group[1]
         if thread % 2 == 0:
             tile.steps[thread // 2] = prefetched.step
@@ -112,7 +113,7 @@ def _own_vector(m: int) -> int:
 
 
 @jitable
-def _add_run(sums: Pointer, tile: _SharedTile, run: int, method: DotConfig) -> None:
+def _add_run(sums: Pointer, tile: _SharedTile, run: int, config: DotConfig) -> None:
     lines = [_run_of(tile.lines, _own_vector(m), run) for m in range(OWN_VECTORS)]
     steps = [tile.steps[_own_vector(m) * DEPTH + run] for m in range(OWN_VECTORS)]
     for r in unrolled_range(OWN_ROWS):
@@ -120,15 +121,15 @@ def _add_run(sums: Pointer, tile: _SharedTile, run: int, method: DotConfig) -> N
         scale, offset = tile.scales[group], tile.offsets[group]
         for m in unrolled_range(OWN_VECTORS):
             n = m * OWN_ROWS + r
-            sums[n] = byte_runs.added(sums[n], levels, scale, offset, lines[m], steps[m], method)
+            sums[n] = byte_runs.add_dot(sums[n], levels, scale, offset, lines[m], steps[m], config)
 
 
 @kernel_family
-def _byte_tiles(method: DotConfig) -> Function:
-    number = type(method.zero)
+def _byte_tiles(config: DotConfig) -> Function:
+    number = type(config.zero)
 
     def run(
-        many: int, count: int, runs: int, step_pitch: int, across: int, x: int, steps: int, out: int,
+        batch: int, count: int, runs: int, step_pitch: int, across: int, x: int, steps: int, out: int,
         codes: int, scales: int, offsets: int, pitch: int, scale_pitch: int, reciprocal: int, shift: int,
     ) -> None:  # fmt: skip
         rows = RowAddresses(codes, scales, offsets, pitch, scale_pitch, reciprocal, shift)
@@ -139,27 +140,27 @@ def _byte_tiles(method: DotConfig) -> Function:
             shared(np.float32, ROWS * DEPTH),
             shared(np.float32, VECTORS * DEPTH),
         )
-        band, tile_column = byte_runs.divided(block_index(), across)
+        band, tile_column = byte_runs.divmod32(block_index(), across)
         top, left, sums = band * ROWS, tile_column * VECTORS, registers(number, OWN_ROWS * OWN_VECTORS)
         row = min(top + thread_index() // DEPTH, count - 1)
-        vector = min(left + thread_index() // (2 * DEPTH), many - 1)
+        vector = min(left + thread_index() // (2 * DEPTH), batch - 1)
         for n in unrolled_range(OWN_ROWS * OWN_VECTORS):
             sums[n] = 0
-        prefetched = _fetch(rows, row, x, steps, step_pitch, vector, 0, runs, method)
+        prefetched = _fetch(rows, row, x, steps, step_pitch, vector, 0, runs, config)
         for first in range(0, runs, DEPTH):
-            _stage(tile, prefetched, method)
+            _stage(tile, prefetched, config)
             # Load before the barrier, so that the compiler cannot sink these loads below the products.
-            prefetched = _fetch(rows, row, x, steps, step_pitch, vector, first + DEPTH, runs, method)
+            prefetched = _fetch(rows, row, x, steps, step_pitch, vector, first + DEPTH, runs, config)
             barrier()
             for run in rare_range(min(DEPTH, runs - first)):
-                _add_run(sums, tile, run, method)
+                _add_run(sums, tile, run, config)
             barrier()
         for n in unrolled_range(OWN_ROWS * OWN_VECTORS):
             row, vector = top + _own_row(n % OWN_ROWS), left + _own_vector(n // OWN_ROWS)
-            result = byte_runs.finished(
-                sums[n], rows, min(row, count - 1), steps, min(vector, many - 1), method
+            result = byte_runs.finish_sum(
+                sums[n], rows, min(row, count - 1), steps, min(vector, batch - 1), config
             )
-            if row < count and vector < many:
+            if row < count and vector < batch:
                 pointer(out, np.float32)[vector * count + row] = result
 
-    return min_blocks(1 if method.width == 1 else 2, direct(run))  # single bytes take a register each
+    return min_blocks(1 if config.width == 1 else 2, direct(run))  # single bytes take a register each

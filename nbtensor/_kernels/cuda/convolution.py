@@ -47,11 +47,11 @@ def weight_gradient(
     total = None
     for patches, part in _im2col(x, windows, groups, g):
         cotangents = elementwise.contiguous(part).reshape((groups, -1, patches.shape[2]))
-        found = elementwise.contiguous(matmul.matmul(cotangents, patches.swapaxes(1, 2), x.dtype))
+        gradient = elementwise.contiguous(matmul.matmul(cotangents, patches.swapaxes(1, 2), x.dtype))
         if total is None:
-            total = found
+            total = gradient
         else:
-            elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [total, found], total)
+            elementwise.evaluate(formula("x + y", (x.dtype,) * 2, x.dtype), [total, gradient], total)
     assert total is not None
     return total
 
@@ -63,14 +63,17 @@ def _im2col(
 
     Patches are (group, tap, pixel), and the parts are (channel, image, row, column).
     """
-    room, cuts = tuning.unfolded // max(x.shape[1] * windows[0].size * windows[1].size, out.shape[1]), []
+    room, cuts = (
+        tuning.im2col_elements // max(x.shape[1] * windows[0].size * windows[1].size, out.shape[1]),
+        [],
+    )
     for size in (out.shape[3], out.shape[2], len(out)):
         step = max(1, min(size, room))
         cuts.append([slice(start, min(size, start + step)) for start in range(0, size, step)])
         room //= size
     for images, rows, columns in itertools.product(*reversed(cuts)):
         target = out[images, :, rows, columns].transpose(BY_CHANNEL)
-        region = _padded(x[images], windows, rows, columns)
+        region = _padded_region(x[images], windows, rows, columns)
         image, channel, down, across = region.strides
         taps = down * windows[0].dilation, across * windows[1].dilation
         patches = region.restrided(
@@ -80,7 +83,9 @@ def _im2col(
         yield elementwise.copy(patches).reshape((groups, -1, target[0].size)), target
 
 
-def _padded(x: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], *results: slice) -> DeviceArray:
+def _padded_region(
+    x: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], *results: slice
+) -> DeviceArray:
     """The region of `x` that the output rows and columns in `results` read, padded with zeros."""
     sizes, sources, targets = [], [], []
     for window, part, length in zip(windows, results, x.shape[2:], strict=True):

@@ -25,13 +25,13 @@ from nbtensor._kernels.cuda.operands import (
     Operand,
     Reader,
     compound,
-    gathered,
-    generated,
+    define_direct,
+    forms_and_arguments,
     in_vectors,
     layouts_of,
     loop,
+    vector_width,
     vectors_for,
-    widest,
 )
 from nbtensor._kernels.layout import axes_of, coalesce, result_layout
 from nbtensor._kernels.scalar.program import Program, cast, formula, in_memory, stored
@@ -50,7 +50,7 @@ def evaluate(program: Program, arrays: Sequence[Operand], out: DeviceArray | Non
     `out` may be one of `arrays`, but must not overlap any of them otherwise.
     """
     gpu = out.gpu if out is not None else next(x.gpu for x in arrays if isinstance(x, DeviceArray))
-    forms, words = gathered(arrays, gpu)
+    forms, words = forms_and_arguments(arrays, gpu)
     if out is None:
         shape, strides, launches = _plan_for_new_result(gpu, program, forms)
         out = gpu.empty(shape, program.dtype)
@@ -109,9 +109,8 @@ def concatenate(arrays: Sequence[DeviceArray], axis: int, dtype: DType) -> Devic
     return out
 
 
-_Launches: TypeAlias = list[
-    tuple[CudaKernel, int, tuple[Any, ...]]
-]  # each with its blocks and leading arguments
+# Each launch is a kernel, its number of blocks, and its leading arguments.
+_Launches: TypeAlias = list[tuple[CudaKernel, int, tuple[Any, ...]]]
 
 
 @tuning.planner
@@ -137,7 +136,7 @@ def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
         if tiled := transposed.plan(gpu, program, forms, axes):
             return [tiled]
         if axes[-1].strides[-1]:
-            width = widest(kinds, forms, axes[-1], axes[:-1])
+            width = vector_width(kinds, forms, axes[-1], axes[:-1])
     if width > 1 and size >= width and (len(axes) == 1 or axes[-1].size % width == 0):
         reader = Reader.of(program.inputs, forms, axes[-1], width, vectors_for(width))
         table = table_for(gpu, [*axes[:-1], in_vectors(axes[-1], width)], len(forms)) if axes[1:] else 0
@@ -151,7 +150,7 @@ def _plan(gpu: Gpu, program: Program, forms: tuple[Form, ...]) -> _Launches:
     return launches
 
 
-def _storing(program: Program, reader: Reader, offset: str) -> list[str]:
+def _compute_and_store(program: Program, reader: Reader, offset: str) -> list[str]:
     """Source for the second half of a kernel, which computes and stores once the registers are loaded."""
     kind, width = program.dtype, reader.width
     elements = [*reader.values(), *program.statements(), f"results[e] = {stored(kind, program.result)}"]
@@ -164,10 +163,7 @@ def _storing(program: Program, reader: Reader, offset: str) -> list[str]:
 
 @kernel_family
 def _by_vectors(program: Program, reader: Reader, flat: bool) -> Function:
-    """The kernel with vector loads and stores.
-
-    If `flat`, there is one axis, so it needs no table of strides.
-    """
+    """The kernel with vector loads and stores. If `flat`, it has one axis and needs no table of strides."""
     count, operands = reader.vectors, len(program.inputs) + 1
 
     def offset(k: int) -> str:
@@ -185,9 +181,9 @@ def _by_vectors(program: Program, reader: Reader, flat: bool) -> Function:
         *reader.declarations(),
         *([] if flat else located),
         *loop("u", count, *reader.loads(offset)),
-        *_storing(program, reader, offset(operands - 1)),
+        *_compute_and_store(program, reader, offset(operands - 1)),
     ]
-    return generated(f"run(stop, table, {reader.parameters}, out)", body, locate=locator(operands, count))
+    return define_direct(f"run(stop, table, {reader.parameters}, out)", body, locate=locator(operands, count))
 
 
 @kernel_family
@@ -201,18 +197,20 @@ def _elementwise(program: Program) -> Function:
         *reader.declarations(),
         f"locate(table, first, {THREADS}, stop - 1, at)",
         *(f"fetch(r{k}, a{k}, constants & {1 << k}, advance(at, {k}))" for k in range(operands - 1)),
-        *_storing(program, reader, f"at[u * {operands} + {operands - 1}]"),
+        *_compute_and_store(program, reader, f"at[u * {operands} + {operands - 1}]"),
     ]
     signature = f"run(start, stop, table, constants, {reader.parameters}, out)"
-    return generated(signature, body, locate=locator(operands, ELEMENTS), fetch=_fetcher(operands))
+    return define_direct(signature, body, locate=locator(operands, ELEMENTS), fetch=_fetcher(operands))
 
 
 @functools.cache
 def _fetcher(operands: int) -> Function:
+    """The function that fills a thread's registers from `word`, which is an address or a constant's bits."""
+
     @jitable
     def fetch(to: Pointer, word: int, constant: int, offsets: Pointer) -> None:
         for u in range(ELEMENTS):
-            to[u] = _unpacked(to[u], word)
+            to[u] = _from_word(to[u], word)
             if not constant:
                 load(to, u, word + offsets[u * operands], 1)
 
@@ -229,4 +227,4 @@ def _never_constant(model: Scalar, word: int) -> Scalar:
     return like(model, 0)
 
 
-_unpacked = by_kind(fiu=_real, c=_never_constant)
+_from_word = by_kind(fiu=_real, c=_never_constant)

@@ -61,10 +61,10 @@ def _sample(dtype: DType) -> Function:
     def run(x: int, offsets: int, count: int, samples: int, flags: int) -> None:
         i = block_index() * THREADS + thread_index()
         if i < count:
-            found = pointer(x + pointer(offsets, np.int64)[i], word)[0]
+            bits = pointer(x + pointer(offsets, np.int64)[i], word)[0]
             if flags:
-                pointer(flags, np.uint8)[i] = np.uint8(found != pointer(samples, word)[i])
+                pointer(flags, np.uint8)[i] = np.uint8(bits != pointer(samples, word)[i])
             else:
-                pointer(samples, word)[i] = found
+                pointer(samples, word)[i] = bits
 
     return direct(run)

@@ -31,14 +31,14 @@ def fold_groups(
     A second input of `fold` is the group's `centers`.
     """
     assert fold.finish is not None
-    (ids, order), kind = _sorted(ids, groups), fold.terms.dtype
+    (ids, order), kind = _sort_ids(ids, groups), fold.terms.dtype
     operands = [index.gather(x, 0, [order]), *([] if centers is None else [index.gather(centers, 0, [ids])])]
     levels = [elementwise.evaluate(fold.terms, operands, x.gpu.empty(x.shape, kind))]
-    plain = Fold(Program((kind,)), fold.combine, formula("x", (kind, float64), kind))
+    node_fold = Fold(Program((kind,)), fold.combine, formula("x", (kind, float64), kind))
     while (length := levels[-1].shape[0]) >= FAN:
-        levels.append(segments.fold_runs(plain, levels[-1], np.arange(0, length + 1, FAN)))
+        levels.append(segments.fold_runs(node_fold, levels[-1], np.arange(0, length + 1, FAN)))
     tree, out = elementwise.concatenate(levels, 0, kind), x.gpu.empty((groups, x.shape[1]), fold.finish.dtype)
-    _query_tree(plain._replace(finish=fold.finish)).run(
+    _query_tree(node_fold._replace(finish=fold.finish)).run(
         x.gpu, tuning.ceil_div(out.size, THREADS), tree, _bounds(ids, groups), out, out.size, *x.shape
     )
     return out
@@ -47,14 +47,14 @@ def fold_groups(
 def top_k(ids: DeviceArray, groups: int, x: DeviceArray, k: int, largest: bool) -> DeviceArray:
     """The row numbers of each group's `k` best in each column, as (groups, k, width), padded with -1."""
     by_value = sort.argsort(x.swapaxes(0, 1), largest)
-    ids, by_id = _sorted(index.gather(ids, 0, [by_value]), groups)
+    ids, by_id = _sort_ids(index.gather(ids, 0, [by_value]), groups)
     out = x.gpu.empty((groups, k, x.shape[1]), int64)
     arrays = by_value, by_id, _bounds(ids[0], groups), out
     _take_first_k().run(x.gpu, tuning.ceil_div(out.size, THREADS), *arrays, out.size, k, *x.shape)
     return out
 
 
-def _sorted(ids: DeviceArray, groups: int) -> tuple[DeviceArray, DeviceArray]:
+def _sort_ids(ids: DeviceArray, groups: int) -> tuple[DeviceArray, DeviceArray]:
     return sort.with_order(ids if ids.dtype == int64 else elementwise.copy(ids, int64), groups.bit_length())
 
 
@@ -64,8 +64,9 @@ def _bounds(ordered: DeviceArray, groups: int) -> DeviceArray:
 
 @kernel_family
 def _query_tree(fold: Fold) -> Function:
+    """Combine the nodes that cover each group: at each level, those outside its whole sets of `FAN`."""
     assert fold.finish is not None
-    finish, (merge, first) = scalar_function(fold.finish), segments.merging(fold)
+    finish, (merge, first) = scalar_function(fold.finish), segments.merge_and_identity(fold)
     kind, target = fold.terms.dtype.type, in_memory(fold.finish.dtype).type
 
     def run(tree: int, bounds: int, out: int, count: int, length: int, width: int) -> None:

@@ -18,7 +18,7 @@ from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, memory, ordered_scatter, scan, search, statistics, tuning
 from nbtensor._kernels.cuda.offsets import locator, table_for
-from nbtensor._kernels.cuda.operands import compound, generated, loop
+from nbtensor._kernels.cuda.operands import compound, define_direct, loop
 from nbtensor._kernels.cuda.reduce import greatest
 from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce
 from nbtensor._kernels.scalar.program import formula
@@ -35,6 +35,7 @@ def check(index: DeviceArray, size: int, axis: int, op: str) -> None:
 
     This synchronizes, so that the call with the bad index is the one that raises, before anything is written.
     """
+    # For a negative index, `~x < size` says that `x >= -size`. So one maximum checks both ends.
     is_signed = index.dtype.kind == "i"
     distance = "select(x < 0, ~x, x)" if is_signed else f"select(x < 0, {np.iinfo(int64).max}, x)"
     if index.size and greatest(formula(distance, (index.dtype,), int64, int64), index) >= size:
@@ -97,6 +98,7 @@ def _move(mode: str, x: DeviceArray, axis: int, indices: Sequence[DeviceArray], 
 def _plan(
     gpu: Gpu, mode: str, size: int, kinds: tuple[DType, ...], layouts: Layouts, axis: int, low: int
 ) -> tuple[CudaKernel, int, tuple[Any, ...]]:
+    """The kernel, its blocks and its leading arguments. `low` has the low bits of both arrays' addresses."""
     (shape, strides), other, *indices = layouts
     stop = axis + len(indices)
     after, picked = len(shape) - stop, len(other[0]) - len(shape) + len(indices)
@@ -120,8 +122,8 @@ def _plan(
 def _indexed(mode: str, size: int, kinds: tuple[DType, ...]) -> Function:
     word, words, numbers = SIGNED[min(size, 8)], max(1, size // 8), range(len(kinds))
     operands = len(kinds) + 2
-    picked, plain = f"x + at[u * {operands}]", f"other + at[u * {operands} + 1]"
-    source, target = (picked, plain) if mode == "gather" else (plain, picked)
+    picked, unindexed = f"x + at[u * {operands}]", f"other + at[u * {operands} + 1]"
+    source, target = (picked, unindexed) if mode == "gather" else (unindexed, picked)
     write = f"store({target}, items, u * {words}, {words})"
     if mode == "add":
         write = f"fetch_add(pointer({target}, np.{word}), 0, items[u])"
@@ -148,4 +150,4 @@ def _indexed(mode: str, size: int, kinds: tuple[DType, ...]) -> Function:
         ", ".join(f"{name}{k}" for k in numbers) for name in ("size", "stride", "index")
     )
     signature = f"run(count, table, {sizes}, {strides}, x, other, {indices})"
-    return generated(signature, body, locate=locator(operands, MOVES))
+    return define_direct(signature, body, locate=locator(operands, MOVES))

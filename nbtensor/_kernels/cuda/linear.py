@@ -47,11 +47,11 @@ def with_floats(x: DeviceArray, rows: CodedRows) -> DeviceArray | None:
 
 
 def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> DeviceArray | None:
-    """`x * steps @ rows.T` for a newly allocated int8 matrix without -128, or None if `rows` do not suit.
+    """`x * steps @ rows.T` for a newly allocated int8 matrix without -128, or None for unsupported rows.
 
     `steps` has a scale for each vector, or for each 32 of its values.
     """
-    if not byte_runs.suits(rows):
+    if not byte_runs.supports(rows):
         return None
     out, runs = x.gpu.empty((len(x), len(rows.codes)), float32), tuning.ceil_div(rows.length, RUN)
     if rows.length < runs * RUN:
@@ -63,19 +63,23 @@ def with_bytes(x: DeviceArray, steps: DeviceArray, rows: CodedRows) -> DeviceArr
     return out
 
 
-def _tiles_are_quicker(many: int, count: int, runs: int) -> bool:
+def _tiles_are_quicker(batch: int, count: int, runs: int) -> bool:
     """Compare the two kernels' padded work.
 
     `byte_dots` loads four times as much, so its work counts double.
     """
     tiles = (
-        max(CONCURRENT_TILES, byte_tiles.tiles_for(many, count)) * byte_tiles.ROWS * byte_tiles.VECTORS * runs
+        max(CONCURRENT_TILES, byte_tiles.tiles_for(batch, count))
+        * byte_tiles.ROWS
+        * byte_tiles.VECTORS
+        * runs
     )
-    return many > byte_dots.MOST_VECTORS and tiles < 2 * many * count * tuning.ceil_div(runs, WARP) * WARP
+    return batch > byte_dots.MOST_VECTORS and tiles < 2 * batch * count * tuning.ceil_div(runs, WARP) * WARP
 
 
 @kernel_family
 def _dots(scheme: Scheme, shifted: bool) -> Function:
+    """A warp decodes its row into registers once, and multiplies each part by all the vectors."""
     decode, join = four_values(scheme, shifted), combiner_for("add", float32).join
 
     def run(

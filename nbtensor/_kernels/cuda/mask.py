@@ -12,7 +12,7 @@ from nbtensor._base import shapes
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, bool_, int32, int64
 from nbtensor._kernels.cuda import elementwise, memory, scan, tuning
-from nbtensor._kernels.cuda.team import WARP_BITS, counted
+from nbtensor._kernels.cuda.team import WARP_BITS, sum_and_prefix
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._runtime.cuda.intrinsics import (
     WARP,
@@ -33,7 +33,7 @@ WARP_ELEMENTS = WARP * BATCH * BATCHES
 
 def compress(x: DeviceArray, mask: DeviceArray) -> DeviceArray:
     """`x[mask]`. This synchronizes, to learn the size of the result."""
-    return _compacted(elementwise.contiguous(x), mask)
+    return _select(elementwise.contiguous(x), mask)
 
 
 def fill(target: DeviceArray, mask: DeviceArray, value: DeviceArray) -> None:
@@ -44,7 +44,7 @@ def fill(target: DeviceArray, mask: DeviceArray, value: DeviceArray) -> None:
 
 def positions(mask: DeviceArray) -> tuple[DeviceArray, ...]:
     """Where `mask` is true, as an index for each axis."""
-    flat = _compacted(None, mask)
+    flat = _select(None, mask)
     if mask.ndim == 1:
         return (flat,)
     unravel, steps = formula("x // y % z", (int64,) * 3, int64), shapes.dense_strides(mask.shape)
@@ -54,7 +54,7 @@ def positions(mask: DeviceArray) -> tuple[DeviceArray, ...]:
     )
 
 
-def _compacted(x: DeviceArray | None, mask: DeviceArray) -> DeviceArray:
+def _select(x: DeviceArray | None, mask: DeviceArray) -> DeviceArray:
     """The elements of `x` where `mask` is true, or their flat positions if `x` is None."""
     gpu, flags, dtype = mask.gpu, elementwise.contiguous(mask), int64 if x is None else x.dtype
     if not mask.size:
@@ -76,12 +76,14 @@ def _warp_and_lane() -> tuple[int, int]:
 
 @kernel_family
 def _count() -> Function:
+    """Each warp counts the true elements in its range."""
+
     def run(flags: int, size: int, counts: int) -> None:
         (warp, lane), count = _warp_and_lane(), 0
         for u in range(WARP_ELEMENTS // WARP):
             i = warp * WARP_ELEMENTS + u * WARP + lane
             count += (pointer(flags, np.uint8)[min(i, size - 1)] != 0) & (i < size)
-        total, _ = counted(count, WARP_BITS, shared(np.int32, 1))
+        total, _ = sum_and_prefix(count, WARP_BITS, shared(np.int32, 1))
         if lane == 0:
             pointer(counts, np.int32)[warp] = total
 
@@ -90,6 +92,7 @@ def _count() -> Function:
 
 @kernel_family
 def _compact(kind: DType, positions: bool) -> Function:
+    """Each warp copies its selected elements, or their `positions`, to where the previous warp's end."""
     item = kind.type
 
     def run(flags: int, size: int, ends: int, x: int, out: int) -> None:

@@ -39,7 +39,7 @@ def matmul(a: DeviceArray, b: DeviceArray, dtype: DType, bias: DeviceArray | Non
         fold = summing(formula("x * y", (a.dtype, b.dtype), accumulator(dtype), dtype), "x", dtype)
         factors = a[..., None].broadcast((*stack, rows, depth, columns)), b[..., None, :, :]
         return reduce(fold, factors, (len(stack) + 1,)).reshape(shape)
-    step = tuning.ceil_div(tuning.widened, depth)
+    step = tuning.ceil_div(tuning.upcast_elements, depth)
     if b.ndim == 2 and b.dtype != dtype and is_half(b.dtype) and columns > step:  # widen `b` in chunks
         out = a.gpu.empty(shape, dtype)
         for start in range(0, columns, step):

@@ -16,7 +16,7 @@ from nbtensor._base.dtypes import int64
 from nbtensor._base.graphs import topological_order
 from nbtensor._kernels.cuda import team, tuning
 from nbtensor._kernels.cuda.offsets import divisor, quotient
-from nbtensor._kernels.cuda.operands import generated
+from nbtensor._kernels.cuda.operands import define_direct
 from nbtensor._kernels.cuda.team import BLOCK_BITS, SHARE, WARP_BITS, Partition
 from nbtensor._kernels.scalar.nest import Final, Launch, Load, Nest, NestValue, Output, Total
 from nbtensor._kernels.scalar.nest_writer import LoopBody, Writer, combined, identity, merged
@@ -36,10 +36,10 @@ def launches(nest: Nest) -> list[Launch]:
     groups: dict[tuple[int, ...], list[Output]] = {}
     for out in nest.outputs:
         groups.setdefault(tuple(axis for axis in nest.space if axis in out.place.axes), []).append(out)
-    plain = groups.pop(tuple(nest.space), [])
+    maps = groups.pop(tuple(nest.space), [])
     kept, totals = groups.popitem() if groups else (None, [])
-    found = [launch for axes, others in groups.items() for launch in _launches(nest, axes, others, [])]
-    return found + _launches(nest, kept, totals, plain)
+    earlier = [launch for axes, others in groups.items() for launch in _launches(nest, axes, others, [])]
+    return earlier + _launches(nest, kept, totals, maps)
 
 
 @kernel_family
@@ -48,17 +48,20 @@ def compiled(source: str, count: int) -> Function:
     words = "".join(f"w{k}, " for k in range(count))
     body = [f"words = ({words})", *source.split("\n")]
     joins = {
-        found[0]: team.joiner(found[1], np.dtype(found[2]))
-        for found in re.finditer(r"join_(\w+)_(\w+)", source)
+        match[0]: team.joiner(match[1], np.dtype(match[2]))
+        for match in re.finditer(r"join_(\w+)_(\w+)", source)
     }
-    return generated(f"fused({words})", body, quotient=quotient, team_position=team.team_position, **joins)
+    return define_direct(
+        f"fused({words})", body, quotient=quotient, team_position=team.team_position, **joins
+    )
 
 
 def _launches(
-    nest: Nest, kept: Sequence[int] | None, totals: list[Output], plain: list[Output]
+    nest: Nest, kept: Sequence[int] | None, totals: list[Output], maps: list[Output]
 ) -> list[Launch]:
-    values = topological_order([out.value for out in totals + plain], lambda value: value.sources())
-    space = _in_memory_order(nest, values, plain)
+    """The launches for the reductions `totals`, which keep the axes `kept`, and the elementwise `maps`."""
+    values = topological_order([out.value for out in totals + maps], lambda value: value.sources())
+    space = _in_memory_order(nest, values, maps)
     if kept is None:
         kept = space[:-1] if nest.size_of(space[-1:]) >= LONG_ROW else []
     outer, inner = [axis for axis in space if axis in kept], [axis for axis in space if axis not in kept]
@@ -85,7 +88,7 @@ def _launches(
         f"{name} = {identity(str(x.combine), x.value.dtype)}" for name, x in zip(names, totals, strict=True)
     ]
     with writer.top.nested("while first < stop", []) as loop:
-        items = _items(values, partition.span >> partition.high - partition.low)
+        items = _terms_in_flight(values, partition.span >> partition.high - partition.low)
         _write_terms(
             writer,
             loop,
@@ -93,15 +96,15 @@ def _launches(
             inner,
             values,
             dict(zip(names, totals, strict=True)),
-            plain,
+            maps,
         )
     _write_totals(writer, dict(zip(names, totals, strict=True)))
     return [Launch(writer.text(), writer.words, partition.groups * partition.segments), *after]
 
 
-def _in_memory_order(nest: Nest, values: Sequence[NestValue], plain: Sequence[Output]) -> list[int]:
+def _in_memory_order(nest: Nest, values: Sequence[NestValue], maps: Sequence[Output]) -> list[int]:
     """The nest's axes, with the one along which the most elements are contiguous moved last."""
-    places = [x.place for x in values if isinstance(x, Load) and x.place.memory] + [x.place for x in plain]
+    places = [x.place for x in values if isinstance(x, Load) and x.place.memory] + [x.place for x in maps]
 
     def adjacent(axis: int) -> int:
         return sum(nest.size_of(x.axes) for x in places if abs(x.stride(axis)) == 1)
@@ -111,7 +114,10 @@ def _in_memory_order(nest: Nest, values: Sequence[NestValue], plain: Sequence[Ou
 
 
 def _split(results: int, length: int, across: bool, share: int, folds: bool) -> Partition:
-    """Give each thread about `share` terms. A reduction is split only if that is worth a second launch."""
+    """Give each thread about `share` terms. A reduction is split only if that is worth a second launch.
+
+    `across` is as for `team.split`, and `folds` says that some output is a reduction.
+    """
     bits = min(BLOCK_BITS, tuning.ceil_log2(tuning.ceil_div(length, share)))
     if across:
         bits = min(
@@ -129,7 +135,7 @@ def _split(results: int, length: int, across: bool, share: int, folds: bool) -> 
     return Partition(low, low + bits, groups, tuning.ceil_div(length, span), span)
 
 
-def _items(values: Sequence[NestValue], terms: int) -> int:
+def _terms_in_flight(values: Sequence[NestValue], terms: int) -> int:
     """How many of its `terms` a thread has in flight."""
     if terms == 1 or any(isinstance(x, Final) for x in values):
         return 1
@@ -172,7 +178,7 @@ def _indices(writer: Writer, position: str, axes: Sequence[int]) -> list[str]:
 
 def _write_terms(
     writer: Writer, loop: LoopBody, items: list[LoopBody], axes: list[int], values: Sequence[NestValue],
-    totals: dict[str, Output], plain: list[Output],
+    totals: dict[str, Output], maps: list[Output],
 ) -> None:  # fmt: skip
     """Write the loop's body: all loads, then all arithmetic, then all stores.
 
@@ -194,13 +200,14 @@ def _write_terms(
         for name, (value, _, combine) in totals.items():
             more = merged(str(combine), value.dtype, name, writer.source(value, item))
             item.lines.append(f"{name} = select(is_term{u}, {more}, {name})")
-        lines = [writer.store(x.place, x.value.dtype, writer.source(x.value, item), item) for x in plain]
-        stores += [restored, f"if is_term{u}:", *(f"    {line}" for line in lines)] if plain else []
+        lines = [writer.store(x.place, x.value.dtype, writer.source(x.value, item), item) for x in maps]
+        stores += [restored, f"if is_term{u}:", *(f"    {line}" for line in lines)] if maps else []
         loop.lines += item.lines
     loop.lines += [*stores, f"first += {len(items)} * lanes"]
 
 
 def _write_totals(writer: Writer, totals: dict[str, Output]) -> None:
+    """Write the end of the kernel, in which a team combines its totals and its first thread stores them."""
     lines, stores = writer.top.lines, []
     kinds = {name: team.combiner_for(str(x.combine), x.value.dtype).dtype for name, x in totals.items()}
     for dtype in dict.fromkeys([*kinds.values(), int64]) if totals else ():

@@ -34,6 +34,7 @@ def table_for(gpu: Gpu, axes: Sequence[Axis], operands: int) -> DeviceArray:
 
 @tuning.planner
 def words_on(gpu: Gpu, words: tuple[int, ...]) -> DeviceArray:
+    """Upload a table of integers. It is cached, so kernels must not write to it."""
     return gpu.upload(np.array(words, int64))
 
 
@@ -45,6 +46,7 @@ def divisor(size: int) -> tuple[int, int]:
 
 @jitable
 def quotient(index: int, reciprocal: int, shift: int) -> int:
+    """`index // size` for a nonnegative index, given `divisor(size)`."""
     return multiply_high(index << 1, reciprocal) >> shift
 
 

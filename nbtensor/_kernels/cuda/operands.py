@@ -50,7 +50,7 @@ class Constant(DeviceArray):
         return getattr(self, name)
 
 
-def gathered(arrays: Sequence[Any], gpu: Gpu) -> tuple[tuple[Form, ...], list[Any]]:
+def forms_and_arguments(arrays: Sequence[Any], gpu: Gpu) -> tuple[tuple[Form, ...], list[Any]]:
     """The operands' forms, and the kernel's arguments for them. A real constant is passed as its bits."""
     forms: list[Form] = []
     words: list[Any] = []
@@ -76,7 +76,7 @@ def layouts_of(forms: Sequence[Form]) -> Layouts:
     return tuple((shape, strides) for shape, strides, _ in forms)
 
 
-def widest(kinds: Sequence[DType], forms: Sequence[Form], inner: Axis, others: Sequence[Axis]) -> int:
+def vector_width(kinds: Sequence[DType], forms: Sequence[Form], inner: Axis, others: Sequence[Axis]) -> int:
     """The widest vector along `inner` that the strides and alignment allow, in elements.
 
     The caller must check that it divides the size of that axis.
@@ -171,15 +171,15 @@ def compound(head: str, *lines: str) -> list[str]:
 def loop(counter: str, count: int, *lines: str) -> list[str]:
     """Source for a loop that the compiler will unroll.
 
-    One iteration needs no loop, and compiles sooner without.
+    A single iteration is written with no loop, which compiles sooner.
     """
     if count == 1:
         return [f"{counter} = 0", *lines]
     return compound(f"for {counter} in range({count})", *lines) if count and lines else []
 
 
-def generated(signature: str, body: Sequence[str], **names: Any) -> Function:
-    """Define a `direct` kernel function from source, with the GPU's intrinsics and trigonometry."""
+def define_direct(signature: str, body: Sequence[str], **names: Any) -> Function:
+    """Define a function for the direct compiler from source, with the GPU's intrinsics and trigonometry."""
     return direct(define(signature, body, **vars(intrinsics) | trigonometric.FUNCTIONS | names))
 
 

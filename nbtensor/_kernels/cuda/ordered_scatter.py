@@ -29,7 +29,7 @@ from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel, kernel_family, mi
 from nbtensor._runtime.intrinsics import pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
-CHUNK = 256  # values; a run no longer than this is added one by one, as on the CPU
+CHUNK = 256  # a run of up to this many values is added one by one, as on the CPU
 
 
 def scatter(
@@ -129,6 +129,7 @@ def _adder(kind: DType, width: int) -> Function:
 
 @kernel_family
 def _chunk_sums(kind: DType, key: DType, width: int) -> Function:
+    """Sum each chunk of sorted values that has a single destination."""
     wide, key_type, add_values = _total_type(kind).type, key.type, _adder(kind, width)
 
     def run(
@@ -163,6 +164,7 @@ def _end_of_run(places: Pointer, start: int, count: int) -> int:
 
 @kernel_family
 def _write(kind: DType, key: DType, add: bool, width: int) -> Function:
+    """Store the last value of each run of equal keys, or with `add`, add the whole run to the target."""
     item, key_type, total_type = in_memory(kind).type, key.type, _total_type(kind)
     wide, widen = total_type.type, scalar_function(cast(kind, total_type))
     narrow, add_values = scalar_function(cast(total_type, kind)), _adder(kind, width)

@@ -25,7 +25,7 @@ SUM, MAX, MAX_BACKWARD = range(3)
 
 
 def sums(x: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
-    return _pooled(SUM, x, tables, 0)
+    return _pool(SUM, x, tables, 0)
 
 
 def maxima(
@@ -33,7 +33,7 @@ def maxima(
 ) -> tuple[DeviceArray, DeviceArray]:
     """The maximum of each window, and its flat position within the plane."""
     places = x.gpu.empty((len(x), *map(len, tables)), int64)
-    return _pooled(MAX, x, tables, places, tuple(window.dilation for window in windows)), places
+    return _pool(MAX, x, tables, places, tuple(window.dilation for window in windows)), places
 
 
 def scatter_to_maxima(g: DeviceArray, places: DeviceArray, tables: Sequence[Array]) -> DeviceArray:
@@ -41,10 +41,10 @@ def scatter_to_maxima(g: DeviceArray, places: DeviceArray, tables: Sequence[Arra
 
     The tables say which windows may cover each element, so each thread gathers and needs no atomics.
     """
-    return _pooled(MAX_BACKWARD, g, tables, places)
+    return _pool(MAX_BACKWARD, g, tables, places)
 
 
-def _pooled(
+def _pool(
     mode: int, x: DeviceArray, tables: Sequence[Array], places: Any, dilation: Shape = (1, 1)
 ) -> DeviceArray:
     out = x.gpu.empty((len(x), *map(len, tables)), x.dtype)
@@ -76,16 +76,16 @@ def _windows(mode: int, dtype: DType) -> Function:
     item = dtype.type
 
     def run(
-        x: int, out: int, places: int, tables: int, count: int, height: int, width: int, tall: int, wide: int,
-        down: int, across: int,
+        x: int, out: int, places: int, tables: int, count: int, height: int, width: int,
+        out_height: int, out_width: int, down: int, across: int,
     ) -> None:  # fmt: skip
         k = block_index() * THREADS + thread_index()
         if k >= count:
             return
-        line = k // wide
-        start, i, j = line // tall * height * width, line % tall, k - line * wide
+        line = k // out_width
+        start, i, j = line // out_height * height * width, line % out_height, k - line * out_width
         plane, table = advance(pointer(x, item), start), pointer(tables, np.int64)
-        rows, columns = advance(table, 2 * i), advance(table, 2 * (tall + j))
+        rows, columns = advance(table, 2 * i), advance(table, 2 * (out_height + j))
         if mode == SUM:
             pointer(out, item)[k] = window_sum(plane, width, rows, columns)
         elif mode == MAX:
@@ -96,7 +96,7 @@ def _windows(mode: int, dtype: DType) -> Function:
             total = 0.0
             for r in range(rows[0], rows[0] + rows[1]):
                 for at in range(r * width + columns[0], r * width + columns[0] + columns[1]):
-                    total += select(pointer(places, np.int64)[start + at] == i * wide + j, plane[at], 0)
+                    total += select(pointer(places, np.int64)[start + at] == i * out_width + j, plane[at], 0)
             pointer(out, item)[k] = total
 
     return run

@@ -84,7 +84,7 @@ def decode_rows(rows: CodedRows, out: DeviceArray) -> bool:
 
 @functools.cache
 def _recipe(scheme: Scheme, source: DType, shifted: bool) -> Recipe:
-    """The recipe over the values and the clipping factor.
+    """The recipe that encodes groups in 8 bits. Its operands are the values and the clipping factor.
 
     Magnitudes are compared as bits, so NaN is highest.
     """
@@ -108,7 +108,10 @@ def _recipe(scheme: Scheme, source: DType, shifted: bool) -> Recipe:
 
 @kernel_family
 def _encode_packed(scheme: Scheme, source: DType, shifted: bool) -> Function:
-    """`2**bits` threads share a group. If the scale takes the sign of the largest value, that must be one."""
+    """Encode and pack a run in each thread. `2**bits` adjacent threads share a group, and so its scale.
+
+    With `scheme.signed_peak` a group must be a single run, since threads do not exchange the peak's sign.
+    """
     number, join = scalar_function(formula("x", (source,), float32, float32)), combiner_for("max", int32).join
     step_of, offset_of = scalar_function(scheme.step_program(shifted)), scalar_function(scheme.offset_program)
     code_of = scalar_function(formula(scheme.encoded(shifted), (source, float32, float32), uint8, float32))

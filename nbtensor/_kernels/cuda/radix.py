@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from nbtensor._base.dtypes import SIGNED, DType
-from nbtensor._kernels.cuda.team import BLOCK_BITS, WARP_BITS, counted
+from nbtensor._kernels.cuda.team import BLOCK_BITS, WARP_BITS, sum_and_prefix
 from nbtensor._runtime.cuda.intrinsics import (
     WARP,
     barrier,
@@ -32,7 +32,10 @@ COUNTERS = WARPS * DIGITS
 
 @functools.cache
 def key_function(dtype: DType) -> Function:
-    """`key(bits, flip)`: a signed integer of the width of `dtype` that sorts as `sort_key` does."""
+    """`key(bits, flip)`: a signed integer of the width of `dtype` that sorts as `sort_key` does.
+
+    `flip` is 0 for ascending order, and -1 for descending.
+    """
     lowest, kind = -(1 << 8 * dtype.itemsize - 1), ord(dtype.kind)
     floating, unsigned, boolean = kind in b"fV", kind in b"u", kind in b"b"
     infinity = int(np.array(np.inf, dtype).view(SIGNED[dtype.itemsize])) if floating else 0
@@ -50,6 +53,7 @@ def key_function(dtype: DType) -> Function:
 
 @jitable
 def digit_of(key: Scalar, shift: int) -> Scalar:
+    """The byte of `key` from bit `shift` on, with the sign bit flipped so that negative keys come first."""
     return byte_of(like(key, key ^ -1 << bit_width(key) - 1), shift)
 
 
@@ -84,7 +88,7 @@ def ranker(items: int) -> Function:
         count = np.int32(0)
         for warp in range(WARPS):
             count = np.int32(count + counts[warp * DIGITS + thread])
-        start = place = counted(count, BLOCK_BITS, scratch)[1]
+        start = place = sum_and_prefix(count, BLOCK_BITS, scratch)[1]
         for warp in range(WARPS):
             counts[warp * DIGITS + thread], place = place, np.int32(place + counts[warp * DIGITS + thread])
         barrier()

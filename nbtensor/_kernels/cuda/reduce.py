@@ -24,13 +24,13 @@ from nbtensor._kernels.cuda.operands import (
     Reader,
     bits_of,
     compound,
-    gathered,
-    generated,
+    define_direct,
+    forms_and_arguments,
     in_vectors,
     layouts_of,
     loop,
+    vector_width,
     vectors_for,
-    widest,
 )
 from nbtensor._kernels.layout import Axis, axes_of, coalesce
 from nbtensor._kernels.scalar.fold import Fold
@@ -48,16 +48,16 @@ def reduce(fold: Fold, arrays: Sequence[Any], axes: Shape, parameter: float = 0.
         return out
     inputs, merging = [arrays[0].view() if not shape else arrays[0], *arrays[1:]], False
     while True:
-        forms, words = gathered(inputs, gpu)
+        forms, words = forms_and_arguments(inputs, gpu)
         kernel, blocks, segments, arguments = _plan(gpu, fold, forms, axes, merging)
         if segments == 1:
             kernel.run(gpu, blocks, *arguments, bits_of(parameter), *words, out, 0)
             return out
-        totals = team.combiner_for(fold.combine, fold.terms.dtype)
-        parts = gpu.empty((segments, out.size), totals.dtype)
-        tags = gpu.empty(parts.shape, int64) if totals.tagged else parts
+        combiner = team.combiner_for(fold.combine, fold.terms.dtype)
+        parts = gpu.empty((segments, out.size), combiner.dtype)
+        tags = gpu.empty(parts.shape, int64) if combiner.tagged else parts
         kernel.run(gpu, blocks, *arguments, 0, *words, parts, tags)
-        inputs, axes, merging = [tags, parts] if totals.tagged else [parts], (0,), True
+        inputs, axes, merging = [tags, parts] if combiner.tagged else [parts], (0,), True
         fold = fold._replace(terms=Program(tuple(x.dtype for x in inputs)))
 
 
@@ -68,12 +68,12 @@ def greatest(terms: Program, x: DeviceArray) -> int:
     """
     gpu, dtype = x.gpu, team.combiner_for("max", terms.dtype).dtype
     fold = Fold(terms, "max", formula("x", (dtype, float64), dtype))
-    forms, words = gathered([x.view()], gpu)
+    forms, words = forms_and_arguments([x.view()], gpu)
     kernel, blocks, segments, arguments = _plan(gpu, fold, forms, tuple(range(x.ndim)), False)
     parts = gpu.empty((segments,), dtype)
     kernel.run(gpu, blocks, *arguments, 0, *words, parts, 0)
-    gpu.read(parts.address, found := np.empty(parts.shape, parts.dtype))
-    return int(found.max())
+    gpu.read(parts.address, maxima := np.empty(parts.shape, parts.dtype))
+    return int(maxima.max())
 
 
 @tuning.planner
@@ -97,29 +97,29 @@ def _plan(
     inner, count = along[-1], math.prod(axis.size for axis in folded)
     width = 1
     if large and not merging:
-        width = widest(kinds, forms, inner, [axis for axis in kept + folded if axis is not inner])
+        width = vector_width(kinds, forms, inner, [axis for axis in kept + folded if axis is not inner])
         width = 1 if inner.size % width else width
     along[-1] = in_vectors(inner, width)
     results, length = (math.prod(axis.size for axis in group) for group in (kept, folded))
     reader = Reader.of(kinds, forms, inner, width, vectors_for(width) if width > 1 or not large else 8)
-    cut = team.split(results, length, across, reader.vectors, count)
+    partition = team.split(results, length, across, reader.vectors, count)
     kernel = _reduce(fold, reader, across and width > 1, large and len(folded) == 1, merging)
     tables = (table_for(gpu, group, len(forms) + 1) for group in (kept, folded))
     sizes = results, length, math.prod(kept_shape), inner.strides[-1]
-    return kernel, cut.groups * cut.segments, cut.segments, (*cut, *sizes, *tables)
+    return kernel, partition.groups * partition.segments, partition.segments, (*partition, *sizes, *tables)
 
 
 @kernel_family
-def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool) -> Function:
+def _reduce(fold: Fold, reader: Reader, across: bool, one_stride: bool, merging: bool) -> Function:
     """Each thread accumulates a strided share of a result's elements, and then its team joins the totals.
 
     With `across`, vectors run along a kept axis, so each element of a vector has its own accumulator. With
-    `even`, the reduced axes are one axis with a constant stride. With `merging`, the inputs are the partial
-    results of an earlier launch.
+    `one_stride`, the reduced axes are one axis with a constant stride. With `merging`, the inputs are the
+    partial results of an earlier launch.
     """
-    totals, operands = team.combiner_for(fold.combine, fold.terms.dtype), len(reader.kinds) + 1
+    combiner, operands = team.combiner_for(fold.combine, fold.terms.dtype), len(reader.kinds) + 1
     own, slot = (reader.width, "e") if across else (1, "0")
-    if merging and totals.tagged:
+    if merging and combiner.tagged:
         tag = "v0"
     elif fold.finish is None:
         tag = "j" if across else f"j * {reader.width} + e"
@@ -127,7 +127,9 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         tag = "np.int64(0)"
 
     def offset(k: int) -> str:
-        return f"base[{k}] + " + (f"min(j, stop - 1) * step{k}" if even else f"at[u * {operands} + {k}]")
+        return f"base[{k}] + " + (
+            f"min(j, stop - 1) * step{k}" if one_stride else f"at[u * {operands} + {k}]"
+        )
 
     def over_vectors(*lines: str) -> list[str]:
         return loop("u", reader.vectors, "j = first + u * lanes", *lines)
@@ -141,23 +143,23 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
             *fold.finish.statements(),
             f"pointer(out, np.{in_memory(kind)})[place] = {stored(kind, fold.finish.result)}",
         ]
-    part = [f"pointer(out, np.{totals.dtype})[place] = total"]
-    if totals.tagged:
+    part = [f"pointer(out, np.{combiner.dtype})[place] = total"]
+    if combiner.tagged:
         part.append("pointer(out_tags, np.int64)[place] = tag")
-    term = f"select(j < stop, np.{totals.dtype}({fold.terms.result}), START)"
+    term = f"select(j < stop, np.{combiner.dtype}({fold.terms.result}), START)"
     body = [
-        f"values, tags = registers(np.{totals.dtype}, {own}), registers(np.int64, {own})",
-        f"team_values, team_tags = shared(np.{totals.dtype}, {THREADS}), shared(np.int64, {THREADS})",
+        f"values, tags = registers(np.{combiner.dtype}, {own}), registers(np.int64, {own})",
+        f"team_values, team_tags = shared(np.{combiner.dtype}, {THREADS}), shared(np.int64, {THREADS})",
         f"base, at = registers(np.int64, {operands}), registers(np.int64, {reader.vectors * operands})",
         *reader.declarations(),
         "result, segment, rank = team_position(low, high, groups)",
         "locate_result(kept, result, 0, results - 1, base)",
-        *(f"step{k} = pointer(folded, np.int64)[{1 + k}]" for k in range(operands - 1) if even),
-        *loop("e", own, f"values[e], tags[e] = START, {totals.first_tag}"),
+        *(f"step{k} = pointer(folded, np.int64)[{1 + k}]" for k in range(operands - 1) if one_stride),
+        *loop("e", own, f"values[e], tags[e] = START, {combiner.first_tag}"),
         "lanes, first, stop = 1 << high - low, segment * span + rank, min(length, segment * span + span)",
         *compound(
             "while first < stop",
-            *([] if even else ["locate(folded, first, lanes, stop - 1, at)"]),
+            *([] if one_stride else ["locate(folded, first, lanes, stop - 1, at)"]),
             *over_vectors(*reader.loads(offset)),
             *over_vectors(
                 *loop(
@@ -165,7 +167,7 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
                     reader.width,
                     *reader.values(),
                     *fold.terms.statements(),
-                    f"term, tag = {term}, select(j < stop, {tag}, {totals.first_tag})",
+                    f"term, tag = {term}, select(j < stop, {tag}, {combiner.first_tag})",
                     f"values[{slot}], tags[{slot}] = merge(values[{slot}], tags[{slot}], term, tag)",
                 )
             ),
@@ -185,13 +187,13 @@ def _reduce(fold: Fold, reader: Reader, across: bool, even: bool, merging: bool)
         ),
     ]
     sizes = "low, high, groups, segments, span, results, length, size, spacing"
-    return generated(
+    return define_direct(
         f"run({sizes}, kept, folded, parameter, {reader.parameters}, out, out_tags)",
         body,
-        START=totals.start,
-        merge=totals.merge,
-        join=totals.join,
-        value_of=totals.value,
+        START=combiner.start,
+        merge=combiner.merge,
+        join=combiner.join,
+        value_of=combiner.value,
         team_position=team.team_position,
         locate=locator(operands, reader.vectors),
         locate_result=locator(operands, 1),

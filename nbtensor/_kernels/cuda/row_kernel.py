@@ -16,15 +16,15 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import DType, float64
 from nbtensor._kernels.cuda import team, tuning
-from nbtensor._kernels.cuda.operands import CONSTANT, Reader, compound, generated, loop
+from nbtensor._kernels.cuda.operands import CONSTANT, Reader, compound, define_direct, loop
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, stored
 from nbtensor._kernels.scalar.recipe import Recipe
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function, jitable
 
-# Rescales a sum of `powers` from one maximum to another. It is in float64, so that no error builds up.
-_RESCALED = formula("select(x == 0, x, x * exp_nonpositive(y - z))", (float64,) * 3, float64)
+# Rescales a sum of `_softmax_terms` from one maximum to another, in float64 so that no error builds up.
+_RESCALE = formula("select(x == 0, x, x * exp_nonpositive(y - z))", (float64,) * 3, float64)
 
 
 class RowLayout(NamedTuple):
@@ -35,12 +35,12 @@ class RowLayout(NamedTuple):
 
     threads: int  # in a block
     held: bool  # a row fits its team's registers
-    peeled: bool
+    peeled: bool  # the length is not a multiple of the vector width
     repeated: tuple[int, ...]  # arrays that are broadcast along the rows
     misaligned: tuple[int, ...]  # arrays whose vectors are moved an element at a time
 
 
-def powers(source: DType) -> Program:
+def _softmax_terms(source: DType) -> Program:
     """The terms `exp(x - maximum)` of a softmax.
 
     For a long row, an online softmax finds their sum and maximum at once.
@@ -52,7 +52,7 @@ def _rows(recipe: Recipe, reader: Reader, layout: RowLayout) -> Function:
     source = _RowSource(recipe, reader, layout)
     parameters = [f"parameter{k}" for k in source.stages]
     arguments = ", ".join([*parameters, reader.parameters, source.out, *(f"kept{k}" for k in recipe.kept)])
-    return generated(f"run(rows, length, bits, {arguments})", source.body(), **source.names)
+    return define_direct(f"run(rows, length, bits, {arguments})", source.body(), **source.names)
 
 
 kernel_for = kernel_family(_rows)
@@ -75,16 +75,16 @@ class _RowSource:
         lines = self._start()
         for k, (work, operands) in self.stages.items():
             if not isinstance(work, Fold):
-                lines.append(f"s{k} = {self._computed(work, operands)}")
+                lines.append(f"s{k} = {self._evaluate(work, operands)}")
             elif self._is_online(k + 1):
-                lines += [*self._maximum_and_sum(k), *self._joined(k)]
+                lines += [*self._maximum_and_sum(k), *self._join(k)]
             elif self._is_online(k):
-                lines += [self._rescaled(k, f"s{k - 1}"), *self._joined(k)]
+                lines += [self._rescale(k, f"s{k - 1}"), *self._join(k)]
             else:
                 lines += [
-                    self._cleared(k),
+                    self._initialize(k),
                     *self._pass(functools.partial(self._fold, k)),
-                    *self._joined(k),
+                    *self._join(k),
                 ]
             if k in self.recipe.kept:
                 kind = self.stages[k].dtype
@@ -151,62 +151,62 @@ class _RowSource:
             ),
         ]
 
-    def _called(self, program: Program, *sources: str) -> str:
+    def _call(self, program: Program, *sources: str) -> str:
         """Source that calls `program` as its own function, since programs reuse variables' names."""
         parameters = ", ".join(f"v{k}" for k in range(len(sources)))
-        function = generated(f"stage({parameters})", [*program.statements(), f"return {program.result}"])
+        function = define_direct(f"stage({parameters})", [*program.statements(), f"return {program.result}"])
         self.names[name := f"stage{len(self.names)}"] = jitable(function)
         return f"{name}({', '.join(sources)})"
 
-    def _computed(self, program: Program, operands: Sequence[int]) -> str:
-        return self._called(
-            program, *(self.reader.value(k) if k < self.inputs else f"s{k}" for k in operands)
-        )
+    def _evaluate(self, program: Program, operands: Sequence[int]) -> str:
+        return self._call(program, *(self.reader.value(k) if k < self.inputs else f"s{k}" for k in operands))
 
     def _fold_at(self, k: int) -> tuple[Fold, team.Combiner]:
         work = self.stages[k].work
         assert isinstance(work, Fold)
         return work, team.combiner_for(work.combine, work.terms.dtype)
 
-    def _cleared(self, k: int) -> str:
-        totals = self._fold_at(k)[1]
-        assert not totals.tagged
-        self.names |= {f"START{k}": totals.start, f"merge{k}": totals.merge, f"join{k}": totals.join}
-        return f"total{k}, scratch{k} = START{k}, shared(np.{totals.dtype}, {self.layout.threads})"
+    def _initialize(self, k: int) -> str:
+        combiner = self._fold_at(k)[1]
+        assert not combiner.tagged
+        self.names |= {f"START{k}": combiner.start, f"merge{k}": combiner.merge, f"join{k}": combiner.join}
+        return f"total{k}, scratch{k} = START{k}, shared(np.{combiner.dtype}, {self.layout.threads})"
 
     def _fold(self, k: int, each: _Elements) -> list[str]:
-        work, totals = self._fold_at(k)
-        term = f"np.{totals.dtype}({self._computed(work.terms, self.stages[k].operands)})"
+        work, combiner = self._fold_at(k)
+        term = f"np.{combiner.dtype}({self._evaluate(work.terms, self.stages[k].operands)})"
         return each.vector(
             f"part{k} = START{k}",
             *loop("e", each.width, f"part{k} = merge{k}(part{k}, tag, {term}, tag)[0]"),
             f"total{k} = merge{k}(total{k}, tag, select({each.is_within}, part{k}, START{k}), tag)[0]",
         )
 
-    def _finished(self, k: int) -> str:
+    def _finish(self, k: int) -> str:
         finish = self._fold_at(k)[0].finish
         assert finish is not None
-        return self._called(finish, f"np.{finish.inputs[0]}(total{k})", f"from_bits(0.0, parameter{k})")
+        return self._call(finish, f"np.{finish.inputs[0]}(total{k})", f"from_bits(0.0, parameter{k})")
 
-    def _joined(self, k: int) -> list[str]:
+    def _join(self, k: int) -> list[str]:
         return [
             f"total{k} = join{k}(total{k}, tag, tag, bits, scratch{k}, scratch{k})[0]",
-            f"s{k} = {self._finished(k)}",
+            f"s{k} = {self._finish(k)}",
         ]
 
     def _is_online(self, k: int) -> bool:
-        """Whether stage `k` sums `powers`, in the same pass that finds their maximum."""
+        """Whether stage `k` sums `_softmax_terms`, in the same pass that finds their maximum."""
         if self.layout.held or k not in self.stages:
             return False
         work, operands = self.stages[k]
         return (
-            isinstance(work, Fold) and work.terms == powers(self.reader.kinds[0]) and operands == (0, k - 1)
+            isinstance(work, Fold)
+            and work.terms == _softmax_terms(self.reader.kinds[0])
+            and operands == (0, k - 1)
         )
 
     def _maximum_and_sum(self, k: int) -> list[str]:
         """The online softmax: each thread sums relative to its own running maximum.
 
-        That is kept finite, so that -inf adds 0 and not NaN.
+        That maximum is kept finite, so that -inf adds 0 and not NaN.
         """
         kind = self.stages[k].dtype
         self.names["LOWEST"] = np.finfo(kind).min
@@ -214,24 +214,24 @@ class _RowSource:
         def work(each: _Elements) -> list[str]:
             return [
                 *self._fold(k, each),
-                f"s{k} = max({self._finished(k)}, LOWEST)",
-                self._rescaled(k + 1, f"s{k}"),
+                f"s{k} = max({self._finish(k)}, LOWEST)",
+                self._rescale(k + 1, f"s{k}"),
                 f"maximum = s{k}",
                 *self._fold(k + 1, each),
             ]
 
-        return [self._cleared(k), self._cleared(k + 1), "maximum = LOWEST", *self._pass(work)]
+        return [self._initialize(k), self._initialize(k + 1), "maximum = LOWEST", *self._pass(work)]
 
-    def _rescaled(self, k: int, maximum: str) -> str:
-        return f"total{k} = " + self._called(
-            _RESCALED, f"total{k}", "np.float64(maximum)", f"np.float64({maximum})"
+    def _rescale(self, k: int, maximum: str) -> str:
+        return f"total{k} = " + self._call(
+            _RESCALE, f"total{k}", "np.float64(maximum)", f"np.float64({maximum})"
         )
 
     def _results(self, each: _Elements) -> list[str]:
         assert self.recipe.last is not None
         last, operands = self.recipe.last
         assert isinstance(last, Program)
-        size, element = last.dtype.itemsize, stored(last.dtype, self._computed(last, operands))
+        size, element = last.dtype.itemsize, stored(last.dtype, self._evaluate(last, operands))
         address = f"{self.out} + (start + head + {each.place}) * {size}"
         if self.inputs in self.layout.misaligned:
             stores = loop("e", each.width, f"store({address} + e * {size}, results, e, 1)")

@@ -15,7 +15,7 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cuda import elementwise, tuning
-from nbtensor._kernels.cuda.operands import MOST_LANES, Form, Reader, bits_of, gathered, layouts_of
+from nbtensor._kernels.cuda.operands import MOST_LANES, Form, Reader, bits_of, forms_and_arguments, layouts_of
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.cuda.row_kernel import RowLayout, kernel_for
 from nbtensor._kernels.layout import axes_of, coalesce
@@ -24,7 +24,7 @@ from nbtensor._runtime.cuda.gpu import MAX_THREADS
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
 from nbtensor._runtime.cuda.kernel import THREADS, CudaKernel
 
-HELD_BYTES = 128  # the most bytes of input that a thread keeps in registers
+HELD_BYTES = 128  # the most bytes of input that a thread keeps in registers; more would spill
 HELD = (8, 32)  # the fewest and most elements for each thread; more amortize the team's reduction
 FEWEST_LONG_ROWS = 64  # fewer long rows, at one block each, would leave the GPU idle
 LONGEST_LONE_ROW = 1 << 16  # but up to this length, that costs less than a launch for each stage
@@ -39,15 +39,14 @@ def run(
     parameters: Sequence[float] = (),
     kept: Sequence[DeviceArray] = (),
 ) -> list[DeviceArray]:
-    """Run `recipe` over `axes` of constants and of arrays that broadcast to the first.
+    """Run `recipe` over `axes`, and return the results of the stages that it keeps.
 
-    `out` may be one of them.
-
-    `parameters` are those of the first stages' folds. `kept` are contiguous arrays that receive the kept
-    results.
+    `arrays` are constants, and arrays that broadcast to the first. `out` receives the elementwise result, and
+    may be one of them. `parameters` are those of the first stages' folds. If `kept` is given, its contiguous
+    arrays receive the kept results.
     """
     gpu, given = arrays[0].gpu, [*parameters, *[0.0] * (len(recipe.stages) - len(parameters))]
-    forms, words = gathered([*arrays, arrays[0] if out is None else out], gpu)
+    forms, words = forms_and_arguments([*arrays, arrays[0] if out is None else out], gpu)
     kinds = (*(x.dtype for x in arrays), arrays[0].dtype if out is None else out.dtype)
     if plan := _plan(recipe, kinds, forms, axes):
         kernel, blocks, threads, sizes = plan
@@ -55,8 +54,8 @@ def run(
         kept = list(kept) or [gpu.empty(shape, recipe.stages[k - len(arrays)].dtype) for k in recipe.kept]
         kernel.run(gpu, blocks, *sizes, *map(bits_of, given), *words, *kept, threads=threads)
         return kept
-    found = in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, out, given)
-    return [elementwise.assign(*pair) for pair in zip(kept, found, strict=True)] if kept else found
+    result = in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, out, given)
+    return [elementwise.assign(*pair) for pair in zip(kept, result, strict=True)] if kept else result
 
 
 @tuning.planner

@@ -51,7 +51,7 @@ def scan(x: DeviceArray, axis: int, dtype: DType, multiply: bool) -> DeviceArray
 
 @kernel_family
 def _scan(source: DType, dtype: DType, multiply: bool, width: int) -> Function:
-    """If `out` is null, the kernel only writes each segment's total to `parts`, followed by their tags."""
+    """The kernel for both launches. If `out` is null, it writes only the segments' totals and tags."""
     wide = accumulator(dtype)
     _, start, _, _, merge, value_of, join = team.combiner_for("multiply" if multiply else "add", wide)
     widen, narrow = scalar_function(formula("x", (source,), wide, dtype)), scalar_function(cast(wide, dtype))

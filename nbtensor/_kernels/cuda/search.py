@@ -35,8 +35,8 @@ def _search(dtype: DType) -> Function:
             wanted, start = key(pointer(values, item)[i], 0), 0
             while span:
                 half = max(span >> 1, 1)
-                met = key(pointer(ordered, item)[start + half - 1], 0)
-                start += select((met < wanted) | ((met == wanted) & (right != 0)), half, 0)
+                probe = key(pointer(ordered, item)[start + half - 1], 0)
+                start += select((probe < wanted) | ((probe == wanted) & (right != 0)), half, 0)
                 span -= half
             pointer(out, np.int64)[i] = start
 

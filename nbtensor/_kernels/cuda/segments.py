@@ -14,7 +14,7 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import like, pointer
 from nbtensor._runtime.jit import Function, Scalar
 
-LONGEST_RUN = 64  # rows; a thread with more would hold up its warp
+LONGEST_RUN = 64  # in rows; a thread with a longer run would hold up its warp
 
 
 def longest_run(width: int) -> int:
@@ -32,10 +32,10 @@ def fold_runs(fold: Fold, x: DeviceArray, bounds: Array) -> DeviceArray:
     return out
 
 
-def merging(fold: Fold) -> tuple[Function, Scalar]:
+def merge_and_identity(fold: Fold) -> tuple[Function, Scalar]:
     """The function that combines two partial results, and the identity in the range of the terms' type."""
-    totals = team.combiner_for(fold.combine, fold.terms.dtype)
-    return totals.merge, totals.dtype.type(0 if fold.combine == "add" else limits(fold.terms.dtype)[0])
+    combiner = team.combiner_for(fold.combine, fold.terms.dtype)
+    return combiner.merge, combiner.dtype.type(0 if fold.combine == "add" else limits(fold.terms.dtype)[0])
 
 
 @kernel_family
@@ -43,7 +43,7 @@ def _runs(fold: Fold) -> Function:
     assert fold.finish is not None
     term, finish = scalar_function(fold.terms), scalar_function(fold.finish)
     source, target = in_memory(fold.terms.inputs[0]).type, in_memory(fold.finish.dtype).type
-    (merge, start), kind = merging(fold), fold.terms.dtype.type
+    (merge, start), kind = merge_and_identity(fold), fold.terms.dtype.type
 
     def run(x: int, out: int, bounds: int, count: int, width: int) -> None:
         k = block_index() * THREADS + thread_index()

@@ -25,7 +25,7 @@ PIVOT: DType = np.dtype(np.int32)
 
 
 def solve_triangular(a: DeviceArray, b: DeviceArray, lower: bool, unit: bool) -> DeviceArray:
-    """For each row of `b`, the row `z` with `a @ z` equal to it."""
+    """Solve `a @ z = row` for each row of `b`."""
     stack, size = shapes.broadcast("solve", a.shape[:-2], b.shape[:-2]), a.shape[-1]
     shape = stack + b.shape[-2:]
     if not math.prod(shape):
@@ -36,22 +36,22 @@ def solve_triangular(a: DeviceArray, b: DeviceArray, lower: bool, unit: bool) ->
     else:
         a = a.broadcast((*stack, size, size))
     operands = [elementwise.contiguous(x) for x in (a, b.swapaxes(-2, -1))]
-    found = b.gpu.call(
+    result = b.gpu.call(
         "scipy.linalg",
         "solve_triangular",
         operands,
         {"lower": lower, "unit_diagonal": unit, "check_finite": False},
     )
-    return elementwise.contiguous(found.swapaxes(-2, -1)).reshape(shape)
+    return elementwise.contiguous(result.swapaxes(-2, -1)).reshape(shape)
 
 
 def lu_factor(x: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
     """The LU factors and pivots of each matrix, as on the CPU. CuPy takes one matrix at a time."""
     out, pivots = elementwise.copy(x), x.gpu.empty(x.shape[:-1], PIVOT)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for singular ones
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # for singular matrices
         for k in np.ndindex(x.shape[:-2] if x.size else 0):
-            found = x.gpu.call("scipy.linalg", "lu_factor", [out[k]], {"check_finite": False})
-            for target, part in zip((out, pivots), found, strict=True):
+            result = x.gpu.call("scipy.linalg", "lu_factor", [out[k]], {"check_finite": False})
+            for target, part in zip((out, pivots), result, strict=True):
                 elementwise.assign(target[k], part)
     return out, pivots
 

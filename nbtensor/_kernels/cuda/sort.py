@@ -61,6 +61,7 @@ def _items(*kinds: DType) -> int:
 def _sort(
     x: DeviceArray, descending: bool, values: DeviceArray | None, order: DeviceArray | None, passes: int
 ) -> None:
+    """Sort by the lowest `passes` bytes of the keys, into whichever of `values` and `order` are given."""
     if not x.size:
         return
     x, gpu, length, flip = elementwise.contiguous(x), x.gpu, x.shape[-1], -int(descending)
@@ -90,6 +91,7 @@ def _sort(
 
 @kernel_family
 def _sort_tiles(dtype: DType) -> Function:
+    """Sort whole rows in shared memory. A block takes `step` elements, and one pass for each digit."""
     item, key, items = SIGNED[dtype.itemsize].type, key_function(dtype), _items(dtype)
     rank, tile = ranker(items), THREADS * items
 
@@ -161,6 +163,7 @@ def _first_place(counts: Pointer, row: int, part: int, spans: int, is_summed: in
 
 @kernel_family
 def _count_digits(dtype: DType) -> Function:
+    """A histogram of one digit over each span. Each warp has its own counters, which limits contention."""
     item, key, items = SIGNED[dtype.itemsize].type, key_function(dtype), _items(dtype)
 
     def run(
@@ -223,8 +226,8 @@ def _scatter(dtype: DType, position: DType, ordering: bool) -> Function:
             fetch(own, advance(pointer(x, item), origin + first), left)
             for u in range(items):
                 places[u] = select(u * WARP < left, digit_of(key(own[u], flip), shift), DIGITS - 1)
-            many, place = rank(places, counts, scratch)
-            shifts[thread], cursor = cursor - place, cursor + many
+            digit_count, place = rank(places, counts, scratch)
+            shifts[thread], cursor = cursor - place, cursor + digit_count
             for u in range(items):
                 tile_values[places[u]] = own[u]
             if ordering and positions:

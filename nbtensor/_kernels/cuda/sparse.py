@@ -24,7 +24,9 @@ def multiply(
     if not _is_valid(indices, indptr, len(x)):
         return None
     out = x.gpu.empty((len(indptr) - 1, x.shape[1]), x.dtype)
-    return _filled(out, _by_rows(x.dtype, indices.dtype, indptr.dtype), data, indices, indptr, x, x.shape[1])
+    return _launch_over(
+        out, _by_rows(x.dtype, indices.dtype, indptr.dtype), data, indices, indptr, x, x.shape[1]
+    )
 
 
 def multiply_transposed(
@@ -35,7 +37,7 @@ def multiply_transposed(
         return None
     keys, order = sort.with_order(elementwise.contiguous(indices, int64), tuning.ceil_log2(columns))
     out, rows = x.gpu.empty((columns, x.shape[1]), x.dtype), _rows_of(indptr, len(indices))
-    return _filled(out, _by_columns(x.dtype), data, keys, order, rows, x, len(indices), x.shape[1])
+    return _launch_over(out, _by_columns(x.dtype), data, keys, order, rows, x, len(indices), x.shape[1])
 
 
 def sample(indices: DeviceArray, indptr: DeviceArray, x: DeviceArray, y: DeviceArray) -> DeviceArray | None:
@@ -43,10 +45,11 @@ def sample(indices: DeviceArray, indptr: DeviceArray, x: DeviceArray, y: DeviceA
     if not _is_valid(indices, indptr, len(y)):
         return None
     out, rows = x.gpu.empty(indices.shape, x.dtype), _rows_of(indptr, len(indices))
-    return _filled(out, _dots(x.dtype, indices.dtype), indices, rows, x, y, x.shape[1])
+    return _launch_over(out, _dots(x.dtype, indices.dtype), indices, rows, x, y, x.shape[1])
 
 
-def _filled(out: DeviceArray, kernel: CudaKernel, *arguments: DeviceArray | int) -> DeviceArray:
+def _launch_over(out: DeviceArray, kernel: CudaKernel, *arguments: DeviceArray | int) -> DeviceArray:
+    """Launch `kernel` with a thread for each element of `out`, and return that."""
     if out.size:
         kernel.run(out.gpu, tuning.ceil_div(out.size, THREADS), out, out.size, *arguments)
     return out
@@ -62,11 +65,12 @@ def _is_valid(indices: DeviceArray, indptr: DeviceArray, columns: int) -> bool:
 
 def _rows_of(indptr: DeviceArray, count: int) -> DeviceArray:
     """The row of each entry."""
-    return _filled(indptr.gpu.empty((count,), int64), _row_numbers(indptr.dtype), indptr, len(indptr))
+    return _launch_over(indptr.gpu.empty((count,), int64), _row_numbers(indptr.dtype), indptr, len(indptr))
 
 
 @jitable
 def _count_below(ascending: Pointer, size: int, value: int) -> int:
+    """How many of the sorted elements are less than `value`, by binary search."""
     low, high = 0, size
     while low < high:
         middle = (low + high) >> 1

@@ -23,7 +23,7 @@ from nbtensor._runtime.intrinsics import from_bits, like, select, to_bits
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 
 WARP_BITS, BLOCK_BITS = tuning.ceil_log2(WARP), tuning.ceil_log2(THREADS)
-NO_POSITION = 2**63 - 1
+NO_POSITION = 2**63 - 1  # the tag of the identity of argmax, which loses every tie
 SUBNORMAL_SHIFT = 54  # a shift of the exponent that makes any subnormal float64 normal
 SHARE = 16  # the vectors that each thread should get, to amortize the team's reduction
 
@@ -41,18 +41,18 @@ class Partition(NamedTuple):
     span: int
 
 
-def split(totals: int, length: int, across: bool, step: int, most_segments: int) -> Partition:
-    """Assign `totals` reductions of `length` terms, of which a thread takes `step` at a time.
+def split(results: int, length: int, across: bool, step: int, most_segments: int) -> Partition:
+    """Assign `results` reductions of `length` terms, of which a thread takes `step` at a time.
 
     With `across`, adjacent threads take adjacent results. Only sizes matter, so the order of a sum never
     depends on the GPU.
     """
     bits = min(BLOCK_BITS, tuning.ceil_log2(tuning.ceil_div(length, SHARE)))
     if across:
-        bits = min(bits, BLOCK_BITS - min(WARP_BITS, tuning.ceil_log2(totals)))
+        bits = min(bits, BLOCK_BITS - min(WARP_BITS, tuning.ceil_log2(results)))
     else:  # at least a few adjacent threads, so that their loads coalesce
         bits = max(bits, min(3, tuning.ceil_log2(length)))
-    groups = tuning.ceil_div(totals, THREADS >> bits)
+    groups = tuning.ceil_div(results, THREADS >> bits)
     wanted = tuning.enough_blocks // groups if 4 * groups < tuning.enough_blocks else 1
     segments = max(1, min(wanted, most_segments, length // (SHARE << bits)))
     span = max(1, tuning.ceil_div(length, segments * step << bits)) * step << bits
@@ -70,21 +70,20 @@ def team_position(low: int, high: int, groups: int) -> tuple[int, int, int]:
 
 
 class Combiner(NamedTuple):
-    """The functions of a reduction.
+    """The identity and the functions of a reduction.
 
-    A partial result is a value and an int64 tag, which only some reductions use.
-
-    The tag of "argmax" is a position. The tag of a float product is a binary exponent, kept separately so
-    that no grouping of the factors overflows or underflows unless the whole product does.
+    A partial result is a value and an int64 tag, which only some reductions use. The tag of "argmax" is a
+    position. The tag of a float product is a binary exponent, kept separately so that no grouping of the
+    factors overflows or underflows unless the whole product does.
     """
 
     dtype: DType
-    start: Any
-    first_tag: int
+    start: Any  # the identity
+    first_tag: int  # the identity's tag
     tagged: bool
     merge: Function  # (value, tag, value, tag) to (value, tag)
     value: Function  # (value, tag) to the number that they represent
-    join: Function
+    join: Function  # an all-reduce and an exclusive scan over a team; see `_joiner`
 
 
 @functools.cache
@@ -93,11 +92,17 @@ def combiner_for(combine: str, terms: DType) -> Combiner:
     scaled = combine == "multiply" and dtype.kind == "f"
     tag = NO_POSITION if combine == "argmax" else 0
     start = dtype.type(dtypes.limits(dtype)[0] if combine.endswith("max") else combine == "multiply")
-    merges = {"add": _sum, "multiply": _product, "max": _greater, "argmax": _first}
+    merges = {"add": _sum, "multiply": _product, "max": _maximum, "argmax": _argmax}
     merge = _scaled_product if scaled else merges[combine]
     tagged = scaled or combine == "argmax"
     return Combiner(
-        dtype, start, tag, tagged, merge, _unscaled if scaled else _plain, _joiner(merge, start, tag, tagged)
+        dtype,
+        start,
+        tag,
+        tagged,
+        merge,
+        _ldexp if scaled else _value_only,
+        _joiner(merge, start, tag, tagged),
     )
 
 
@@ -107,7 +112,7 @@ def joiner(combine: str, terms: DType) -> Function:
 
     `values` and `tags` are scratch arrays in shared memory.
     """
-    join, value_of = (totals := combiner_for(combine, terms)).join, totals.value
+    join, value_of = (combiner := combiner_for(combine, terms)).join, combiner.value
 
     @jitable
     def joined(value: Scalar, low: int, high: int, values: Pointer, tags: Pointer) -> Scalar:
@@ -179,18 +184,18 @@ def _product(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
 
 
 @jitable
-def _greater(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
+def _maximum(a: Scalar, tag: int, b: Scalar, _: int) -> tuple[Scalar, int]:
     return max(a, b), tag
 
 
 @jitable
-def _first(a: Scalar, a_at: int, b: Scalar, b_at: int) -> tuple[Scalar, int]:
+def _argmax(a: Scalar, a_at: int, b: Scalar, b_at: int) -> tuple[Scalar, int]:
     stays = (a > b) | ((a == b) & (a_at < b_at))
     return select(stays, a, b), select(stays, a_at, b_at)
 
 
 @jitable
-def _normalized(x: Scalar, exponent: int) -> tuple[Scalar, int]:
+def _normalize(x: Scalar, exponent: int) -> tuple[Scalar, int]:
     """Scale a float64 to a magnitude from 1 to 2, unless it is zero or not finite, and adjust `exponent`."""
     subnormal = abs(x) < SMALLEST_NORMAL[1]
     bits = to_bits(select(subnormal, x * 2.0**SUBNORMAL_SHIFT, x))
@@ -201,18 +206,19 @@ def _normalized(x: Scalar, exponent: int) -> tuple[Scalar, int]:
 
 @jitable
 def _scaled_product(a: Scalar, a_exponent: int, b: Scalar, b_exponent: int) -> tuple[Scalar, int]:
-    factor, exponent = _normalized(b, b_exponent)
-    return _normalized(a * factor, a_exponent + exponent)
+    factor, exponent = _normalize(b, b_exponent)
+    return _normalize(a * factor, a_exponent + exponent)
 
 
 @jitable
-def _unscaled(x: Scalar, exponent: int) -> Scalar:
+def _ldexp(x: Scalar, exponent: int) -> Scalar:
+    """`x * 2**exponent`, in two steps so that each factor is a normal float64."""
     whole = min(max(exponent, -2000), 2000)
     return x * power_of_two(x, whole >> 1) * power_of_two(x, whole - (whole >> 1))
 
 
 @jitable
-def _plain(x: Scalar, _: int) -> Scalar:
+def _value_only(x: Scalar, _: int) -> Scalar:
     return x
 
 
@@ -220,7 +226,7 @@ _join_counts = combiner_for("add", int32).join
 
 
 @jitable
-def counted(count: Scalar, bits: int, scratch: Pointer) -> tuple[Scalar, Scalar]:
+def sum_and_prefix(count: Scalar, bits: int, scratch: Pointer) -> tuple[Scalar, Scalar]:
     """The sum of an int32 over `2**bits` adjacent threads, and this thread's exclusive prefix sum."""
     whole, _, before, _ = _join_counts(
         np.int32(count), np.int64(0), np.int64(0), np.int64(bits), scratch, scratch

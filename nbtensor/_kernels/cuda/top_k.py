@@ -16,7 +16,7 @@ from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import SIGNED, DType, int64
 from nbtensor._kernels.cuda import elementwise, index, memory, sort, tuning
 from nbtensor._kernels.cuda.radix import DIGITS, digit_of, first_item, key_function
-from nbtensor._kernels.cuda.team import BLOCK_BITS, counted
+from nbtensor._kernels.cuda.team import BLOCK_BITS, sum_and_prefix
 from nbtensor._runtime.cuda.intrinsics import (
     WARP,
     ballot,
@@ -33,7 +33,7 @@ from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.intrinsics import advance, pointer, select
 from nbtensor._runtime.jit import Function, Pointer, jitable
 
-ITEMS = 16
+ITEMS = 16  # keys that a thread holds; more make the tile longer, but take registers
 TILE = THREADS * ITEMS  # a segment up to this long stays in registers, and is read once
 SEGMENT_RATIO = 16  # the least ratio of a segment's length to k, by which each round shrinks the row
 SHORT_ROW = 256  # up to this, sorting many rows in one block is quicker than a block for each
@@ -63,6 +63,7 @@ def top_k(x: DeviceArray, k: int, largest: bool) -> DeviceArray:
 
 @kernel_family
 def _select(dtype: DType) -> Function:
+    """One round. `positions` is null in the first, and later maps each survivor to its place in the row."""
     item, key, bits = SIGNED[dtype.itemsize].type, key_function(dtype), 8 * dtype.itemsize
     lowest = item(np.iinfo(item).min)
 
@@ -75,7 +76,7 @@ def _select(dtype: DType) -> Function:
         length: int, segments: int, k: int, flip: int, x: int, positions: int, out: int, out_positions: int
     ) -> None:
         keys, thread, first = registers(item, ITEMS), thread_index(), first_item(ITEMS)
-        counts, scratch, found = shared(np.int32, DIGITS), shared(np.int32, THREADS), shared(np.int32, 3)
+        counts, scratch, pivot = shared(np.int32, DIGITS), shared(np.int32, THREADS), shared(np.int32, 3)
         row = block_index() // segments
         segment = block_index() - row * segments
         start = length * segment // segments
@@ -99,15 +100,16 @@ def _select(dtype: DType) -> Function:
                         fetch_add(counts, digit_of(keys[u], shift), 1)
             barrier()
             count = counts[thread]
-            before = counted(count, BLOCK_BITS, scratch)[1]
+            before = sum_and_prefix(count, BLOCK_BITS, scratch)[1]
             if before < needed <= before + count:
-                found[0], found[1], found[2] = thread, needed - before, count
+                pivot[0], pivot[1], pivot[2] = thread, needed - before, count
             barrier()
-            low, needed = item(low + (np.int64(found[0]) << shift)), found[1]
+            low, needed = item(low + (np.int64(pivot[0]) << shift)), pivot[1]
             high = item(low + (1 << shift) - 1)
-            if needed == found[2]:
+            if needed == pivot[2]:
                 break
 
+        # Compact the selected elements, in their original order.
         better, tied, lower = 0, 0, (1 << (thread & WARP - 1)) - 1
         for tile in range(tiles):
             if tiles > 1:
@@ -116,7 +118,7 @@ def _select(dtype: DType) -> Function:
             for u in range(ITEMS):
                 if (keys[u] <= high) & (u * WARP < left):
                     both = np.int32(both + select(keys[u] < low, 1, 1 << 16))
-            whole, before = counted(both, BLOCK_BITS, scratch)
+            whole, before = sum_and_prefix(both, BLOCK_BITS, scratch)
             before = shuffle(before, 0)
             wins, ties = better + (before & 0xFFFF), tied + (before >> 16)
             better, tied = better + (whole & 0xFFFF), tied + (whole >> 16)
@@ -126,14 +128,14 @@ def _select(dtype: DType) -> Function:
                 good = (keys[u] <= high) & (u * WARP < left)
                 if not ballot(good):
                     continue
-                clear, close = ballot(good & (keys[u] < low)), ballot(good & (keys[u] >= low))
-                earlier_ties, i = ties + popcount(close & lower), tile * TILE + first + u * WARP
+                winning, tying = ballot(good & (keys[u] < low)), ballot(good & (keys[u] >= low))
+                earlier_ties, i = ties + popcount(tying & lower), tile * TILE + first + u * WARP
                 if good and (keys[u] < low or earlier_ties < needed):
-                    to = block_index() * k + wins + popcount(clear & lower) + min(earlier_ties, needed)
+                    to = block_index() * k + wins + popcount(winning & lower) + min(earlier_ties, needed)
                     pointer(out, item)[to] = source[i]
                     pointer(out_positions, np.int64)[to] = (
                         pointer(positions, np.int64)[origin + i] if positions else start + i
                     )
-                wins, ties = wins + popcount(clear), ties + popcount(close)
+                wins, ties = wins + popcount(winning), ties + popcount(tying)
 
     return run

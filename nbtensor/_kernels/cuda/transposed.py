@@ -11,7 +11,7 @@ from typing import Any
 
 from nbtensor._kernels.cuda import tuning
 from nbtensor._kernels.cuda.offsets import locator, table_for
-from nbtensor._kernels.cuda.operands import Form, Reader, compound, generated, loop
+from nbtensor._kernels.cuda.operands import Form, Reader, compound, define_direct, loop
 from nbtensor._kernels.layout import Axis
 from nbtensor._kernels.scalar.program import Program, in_memory, stored
 from nbtensor._runtime.cuda.gpu import Gpu
@@ -57,6 +57,7 @@ def plan(
 
 @kernel_family
 def _transposed(program: Program, reader: Reader, transposed: tuple[int, ...], side: int) -> Function:
+    """A thread's `near` index runs along the contiguous axis: down a `transposed` input, across the rest."""
     last = len(program.inputs)
 
     def offset(k: int) -> str:
@@ -89,4 +90,4 @@ def _transposed(program: Program, reader: Reader, transposed: tuple[int, ...], s
     ]
     strides = ", ".join(f"{name}{k}" for name in ("down", "across") for k in range(last + 1))
     signature = f"run(rows, columns, table, {strides}, {reader.parameters}, out)"
-    return min_blocks(3, generated(signature, body, locate=locator(last + 3, 1)))
+    return min_blocks(3, define_direct(signature, body, locate=locator(last + 3, 1)))

@@ -16,7 +16,7 @@ from nbtensor._kernels.scalar.scope import public_functions
 from nbtensor._runtime.intrinsics import fma, is_single, like, multiply_high, polynomial, select, to_bits
 from nbtensor._runtime.jit import Scalar, jitable
 
-REACH = 2.0**15
+REACH = 2.0**15  # the largest magnitude that takes the Cody-Waite reduction
 HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)  # the sum of three float32
 TWO_OVER_PI = (0xA2F9836E4E441529, 0xFC2757D1F534DDC0, 0xDB6295993C439041)  # its first 192 bits
 QUARTER_PI = 0x6487ED5110B4611A  # times 2**63
@@ -30,7 +30,7 @@ def _window(high: int, low: int, skipped: int) -> Scalar:
 
 
 @jitable
-def _reduced_far(size: Scalar) -> tuple[Scalar, Scalar]:
+def _payne_hanek(size: Scalar) -> tuple[Scalar, Scalar]:
     """Skip the bits of 2/pi that would add only full periods, and multiply the mantissa by the next 128."""
     bits = to_bits(size)
     mantissa, skipped = bits & 0x7FFFFF | 0x800000, (bits >> 23) - 150 - 2 + 64
@@ -50,7 +50,7 @@ def _sine_and_cosine(x: Scalar) -> tuple[Scalar, Scalar]:
     steps, n = nearest_multiple(size, 2 / math.pi)
     r = fma(steps, -HALF_PI[2], fma(steps, -HALF_PI[1], fma(steps, -HALF_PI[0], size)))
     if size > np.float32(REACH):
-        n, r = _reduced_far(size)
+        n, r = _payne_hanek(size)
     square = r * r
     odd = fma(r * square, polynomial(square, SIN[0]), r)
     even = fma(square, polynomial(square, COS[0]), 1)

@@ -27,11 +27,11 @@ narrow_positions = 2**31 - 1
 attention_blocks = 256
 
 # The elements in one chunk of a convolution's im2col buffer. More means fewer launches, but more memory.
-unfolded = 1 << 25
+im2col_elements = 1 << 25
 
 # The elements of a half-precision matrix that are upcast at a time, for a product with wider floats. More
 # means fewer launches, but more memory.
-widened = 1 << 25
+upcast_elements = 1 << 25
 
 _planners: list[Any] = []
 

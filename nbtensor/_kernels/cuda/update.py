@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType
 from nbtensor._kernels.cuda import tuning
-from nbtensor._kernels.cuda.operands import bits_of, compound, generated
+from nbtensor._kernels.cuda.operands import bits_of, compound, define_direct
 from nbtensor._kernels.scalar.update import Update
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function
@@ -27,4 +27,4 @@ def _update(update: Update, dtype: DType) -> Function:
         f"i = block_index() * {THREADS} + thread_index()",
         *compound("if i < size", *update.preamble(dtype), *update.statements(dtype)),
     ]
-    return generated(f"run(size, {update.arguments})", body)
+    return define_direct(f"run(size, {update.arguments})", body)
