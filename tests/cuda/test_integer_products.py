@@ -93,7 +93,7 @@ def test_products_are_exact(name, length, options, kernel_name):
     assert_agrees(product(dense(x), weights.to("cuda")) + 0.0, expected + 0)  # either zero will do
 
 
-@pytest.mark.parametrize("many", [1, 2, 8, 19, 24])
+@pytest.mark.parametrize("batch", [1, 2, 8, 19, 24])
 def test_any_number_of_vectors(batch):
     x, weights, expected = exact_case("q4_0", batch, 18, 1056)
     assert_agrees(product(dense(x), weights.to("cuda")), expected)
