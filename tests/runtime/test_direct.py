@@ -129,6 +129,8 @@ def test_operators_give_numbas_types():
         ("return math.copysign(np.float32(a), np.int8(b))", "narrow integer"),
         ("for i in reversed(a):\n    pass", "needs a range"),
         ("return min(a, b, key=abs)", "by position"),
+        ("return [k for k in range(3) if k][0]", "comprehension"),
+        ("return +a", "unary plus"),
         ("assert a", "does not support the syntax `assert a`"),
     ],
 )

@@ -68,6 +68,8 @@ class Expressions:
 
     def _ListComp(self, node: Any) -> Any:
         (loop,), outer, items = node.generators, self.variables, []
+        if loop.ifs:
+            raise TypeError(f"a comprehension in a kernel cannot have an `if`, as `{ast.unparse(node)}` does")
         for number in range(*map(self._visit, loop.iter.args)):
             self.variables = outer | {loop.target.id: number}
             items.append(self._visit(node.elt))
@@ -175,6 +177,10 @@ class Expressions:
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Any:
         x, kind = self._visit(node.operand), type(node.op)
+        if kind is ast.UAdd:
+            raise TypeError(
+                f"a kernel does not support the unary plus in `{ast.unparse(node)}`; leave it out"
+            )
         if not isinstance(x, Register):
             if kind is ast.USub:
                 return -x
