@@ -16,7 +16,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def rotate(x, cos, sin):
-    """The rotary embedding. Each value in the first half of a head pairs with one in the second."""
+    """Apply the rotary embedding. Each value in the first half of a head pairs with one in the second."""
     first, second = nbt.split(x, 2, axis=-1)
     return nbt.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -89,18 +89,18 @@ class Decoder(nn.Module):
 class Llama(nn.Module):
     def __init__(self, config):
         if getattr(config, "rope_scaling", None) or not config.tie_word_embeddings:
-            raise ValueError("this Llama has no rope scaling, and its head is tied to its embedding")
+            raise ValueError("this Llama needs a config with tie_word_embeddings and with no rope_scaling")
         self.config = config
         self.model = Decoder(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.lm_head.weight = self.model.embed_tokens.weight
 
     def forward(self, tokens, start=0, caches=None):
-        """Logits for tokens of (batch, length). They follow `start` tokens that are in `caches`."""
+        """Return the logits for `tokens` of shape (batch, length), which follow `start` cached tokens."""
         return self.lm_head(self.model(tokens, start, caches))
 
     def empty_caches(self, length, batch=1):
-        """Room for the keys and values of each layer."""
+        """Return a key-value cache of `length` tokens for each layer."""
         config, like = self.config, self.model.norm.weight
         shape = batch, config.num_key_value_heads, length, config.hidden_size // config.num_attention_heads
         return [[nbt.zeros(shape, like.dtype, device=like.device) for _ in "kv"] for _ in self.model.layers]
@@ -132,7 +132,7 @@ def step(model, token, position, caches):
 
 
 def generate(model, prompt, count, room=256):
-    """Yield up to `count` tokens that follow those of `prompt`. Both together must fit in `room`."""
+    """Yield up to `count` tokens that follow those of `prompt`. The cache holds `room` tokens in all."""
     caches, device = model.empty_caches(room), model.model.norm.weight.device
     token = model(nbt.Tensor([prompt], device=device), 0, caches)[:, -1:].argmax(-1)
     for position in range(len(prompt), len(prompt) + count):
@@ -143,5 +143,5 @@ def generate(model, prompt, count, room=256):
 
 
 def chat(question):
-    """The text that asks an instruction-tuned SmolLM2 a question."""
+    """Return `question` in SmolLM2's chat template."""
     return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"

@@ -49,7 +49,7 @@ def encode(weights, ids, mask):
 
 
 def embed(weights, tokenizer, sentences, batch=64):
-    """Return a unit vector for each sentence. Those of like length share a batch, to need little padding."""
+    """Return a unit vector for each sentence. Batches are sorted by length, to need little padding."""
     vectors = nbt.empty((len(sentences), WIDTH), dtype=nbt.float32)
     order = np.argsort([len(sentence) for sentence in sentences])
     for part in np.split(order, range(batch, len(order), batch)):

@@ -9,12 +9,12 @@ PASSAGE = 1200  # characters from each topic, so that a few thousand tokens cove
 
 
 def calibration():
-    """The starts of the topics in Python's `help`, by the Python Software Foundation."""
+    """Return the starts of the topics in Python's `help`, by the Python Software Foundation."""
     return "\n\n".join(topics[name][:PASSAGE] for name in sorted(topics)[::3])
 
 
 def held_out():
-    """The paragraphs in scikit-learn's descriptions of its data sets, which are under BSD-3-Clause."""
+    """Return the paragraphs in scikit-learn's descriptions of its data sets, which are under BSD-3-Clause."""
     pages = sorted(files("sklearn.datasets.descr").iterdir(), key=lambda page: page.name)
     texts = [page.read_text("utf-8") for page in pages if page.name.endswith(".rst")]
     parts = (part for text in texts for part in text.split("\n\n"))
@@ -22,5 +22,5 @@ def held_out():
 
 
 def rows(tokenizer, text, count, length):
-    """The text's first tokens, in `count` rows of `length`."""
+    """Return the text's first tokens, in `count` rows of `length`."""
     return np.reshape(tokenizer.encode(text).ids[: count * length], (count, length))
