@@ -16,31 +16,45 @@ def row(name, calls, reference=None, **options):
     return Row(getattr(nbt, name), reference, calls, ("complex128",), halves=False, **options)
 
 
-def one(make):
+def unary_calls(make):
     return [Call(make(19))]
 
 
-def two(make):
+def non_finite_calls(make):
+    """Every pairing of a finite, an infinite and a NaN part."""
+    parts = (1.5, np.inf, -np.inf, np.nan)
+    return [*unary_calls(make), Call(np.array([complex(a, b) for a in parts for b in parts], make.dtype))]
+
+
+def equality_calls(make):
+    """Rounded values, so that some pairs are equal, and others are equal in only one part."""
+    return [*binary_calls(make), Call(make(131).round(), make(131).round())]
+
+
+def binary_calls(make):
     return [Call(make(3, 9), make(9))]
 
 
-def mixed(make):
-    return [*two(make), Call(make(9).real.copy(), make(9)), Call(make(9), -2)]
+def mixed_calls(make):
+    """Complex operands, and then a real array or a Python number beside a complex one."""
+    return [*binary_calls(make), Call(make(9).real.copy(), make(9)), Call(make(9), -2)]
 
 
-def along(make):
+def reduction_calls(make):
     return [Call(make(3, 9), 1), Call(make(5, 2))]
 
 
 ROWS = [
-    *(row(name, one) for name in UNARY.split()),
-    *(row(name, one, order=0) for name in ("isfinite", "isinf", "isnan")),
-    row("rsqrt", one, lambda x: x**-0.5),
-    row("subtract", two),
-    row("equal", two, order=0),
-    *(row(name, mixed) for name in ("multiply", "divide", "pow")),
+    *(row(name, unary_calls) for name in UNARY.split()),
+    *(row(name, non_finite_calls, order=0) for name in ("isfinite", "isinf", "isnan")),
+    row("rsqrt", unary_calls, lambda x: x**-0.5),
+    row("subtract", binary_calls),
+    row("equal", equality_calls, order=0),
+    *(row(name, mixed_calls) for name in ("multiply", "divide", "pow")),
     row("where", lambda make: [Call(make.mask(9), make(9), make(9).real.copy())]),
-    *(row(name, along) for name in ("sum", "mean", "prod", "var", "std")),
+    *(row(name, reduction_calls) for name in ("sum", "mean", "prod", "var", "std")),
     row("cumulative_prod", lambda make: [Call(make(5))]),
-    Row(nbt.angle, np.angle, lambda make: [*one(make), Call(make(3), True)], ("float64", "complex128")),
+    Row(
+        nbt.angle, np.angle, lambda make: [*unary_calls(make), Call(make(3), True)], ("float64", "complex128")
+    ),
 ]

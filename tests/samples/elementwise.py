@@ -1,3 +1,5 @@
+"""Elementwise ops. Most need one line: `curve` for a function to floats, or else `unary` or `binary`."""
+
 import numpy as np
 import scipy.special
 
@@ -16,41 +18,70 @@ from tests.samples.row import (
 
 POSITIVE, UNIT = (0.2, 3), (-0.9, 0.9)
 BITS = (*INTEGERS, "bool")
+SPECIAL_VALUES = [0.0, -0.0, 1.5, -1.5, np.inf, -np.inf, np.nan]
 MISMATCH = (ValueError, Call(np.ones(2, int), np.ones(3, int)))
 ON_COMPLEX = (TypeError, Call(1j))
 ON_FLOATS = (TypeError, Call(np.ones(2), np.ones(2)))
 
 
-def one(make):
+def unary_calls(make):
+    """A scalar, an empty array, a length that leaves a partial SIMD vector, and several axes."""
     return [Call(make(*shape)) for shape in [(), (0, 3), (131,), (3, 4, 5)]]
 
 
-def two(make):
+def binary_calls(make):
+    """Pairs of shapes that broadcast, and a Python number on either side."""
     pairs = [((), ()), ((0, 3), (3,)), ((131,), (131,)), ((3, 1, 70), (4, 1)), ((40, 3), (3,))]
     scalars = [Call(make(9), 3), Call(2, make(9))] if make.dtype.kind != "b" else []
     return [*(Call(make(*a), make(*b)) for a, b in pairs), *scalars]
 
 
 def unary(function, reference, dtypes=FLOATS, **options):
-    return Row(function, reference, one, dtypes, **options)
+    """Return the row of a unary op whose result has the dtype that `reference` gives."""
+    return Row(function, reference, unary_calls, dtypes, **options)
 
 
 def curve(function, reference, dtypes=FLOATS, **options):
+    """Return the row of a unary op that gives floats. Its `reference` computes in float64, and is rounded."""
     return unary(function, in_float64(reference, narrowest_float), dtypes, **options)
 
 
 def binary(function, reference, dtypes=FLOATS, bad=(), **options):
-    return Row(function, reference, two, dtypes, bad=(MISMATCH, *bad), **options)
+    """Return the row of a binary op, which must also refuse shapes that do not broadcast."""
+    return Row(function, reference, binary_calls, dtypes, bad=(MISMATCH, *bad), **options)
 
 
-def powers(make):
-    return [
-        *two(make),
-        *(Call(make(9), y) for y in ((0, 1, 2, 0.5, -1, 1.7) if make.dtype.kind == "f" else (0, 2))),
-    ]
+def comparison(function, reference, dtypes=FLOATS):
+    """Random floats are never equal or zero, so one more call has rounded values, and NaN."""
+
+    def calls(make):
+        x, y = (make.with_nans(131) for _ in range(2))
+        return [*binary_calls(make), Call(_rounded(x), _rounded(y))]
+
+    return Row(function, reference, calls, dtypes, order=0, bad=[MISMATCH])
 
 
-def choices(make):
+def predicate(function, reference, dtypes=FLOATS):
+    """Random floats are finite and nonzero, so one more call has the special values."""
+
+    def calls(make):
+        if make.dtype.kind not in "fV":
+            return unary_calls(make)
+        return [*unary_calls(make), Call(np.resize(SPECIAL_VALUES, 131).astype(make.dtype))]
+
+    return Row(function, reference, calls, dtypes, order=0)
+
+
+def _rounded(x):
+    return x if x.dtype.kind in "biu" else np.rint(x)
+
+
+def pow_calls(make):
+    exponents = (0, 1, 2, 0.5, -1, 1.7) if make.dtype.kind == "f" else (0, 2)
+    return [*binary_calls(make), *(Call(make(9), y) for y in exponents)]
+
+
+def where_calls(make):
     return [
         Call(make.mask(3, 1), make(3, 70), make(70)),
         Call(make.mask(9), make(9), 1),
@@ -58,7 +89,7 @@ def choices(make):
     ]
 
 
-def bounds(make):
+def clip_calls(make):
     return [
         Call(make(3, 70), make(70), make(3, 1)),
         Call(make(9), 0, 1),
@@ -67,7 +98,8 @@ def bounds(make):
     ]
 
 
-def whole(ufunc):
+def floats_only(ufunc):
+    """Wrap a rounding function so that it returns integers as they are."""
     return lambda x: ufunc(x) if x.dtype.kind == "f" else x
 
 
@@ -78,7 +110,7 @@ ROWS = [
     binary(nbt.divide, np.divide, (*FLOATS, "int64"), domain=POSITIVE),
     binary(nbt.floor_divide, np.floor_divide, NUMBERS),
     binary(nbt.remainder, np.remainder, NUMBERS),
-    Row(nbt.pow, np.power, powers, NUMBERS, domain=POSITIVE, bad=[(ValueError, Call(np.arange(3), -1))]),
+    Row(nbt.pow, np.power, pow_calls, NUMBERS, domain=POSITIVE, bad=[(ValueError, Call(np.arange(3), -1))]),
     unary(nbt.negative, np.negative, NUMBERS, bad=[(TypeError, Call(np.ones(2, bool)))]),
     unary(nbt.positive, np.positive, ("float64",)),
     unary(nbt.abs, np.abs, EVERY),
@@ -86,10 +118,10 @@ ROWS = [
     unary(nbt.square, np.square, (*FLOATS, "int8")),
     curve(nbt.sqrt, np.sqrt, (*FLOATS, "uint8"), domain=POSITIVE),
     curve(nbt.reciprocal, np.reciprocal, (*FLOATS, "int64"), domain=POSITIVE),
-    unary(nbt.floor, whole(np.floor), (*FLOATS, "int8")),
-    unary(nbt.ceil, whole(np.ceil)),
-    unary(nbt.trunc, whole(np.trunc)),
-    unary(nbt.round, whole(np.rint)),
+    unary(nbt.floor, floats_only(np.floor), (*FLOATS, "int8")),
+    unary(nbt.ceil, floats_only(np.ceil)),
+    unary(nbt.trunc, floats_only(np.trunc)),
+    unary(nbt.round, floats_only(np.rint)),
     curve(nbt.exp, np.exp, (*FLOATS, "int8", "int64"), bad=[(TypeError, Call("one"))]),
     curve(nbt.expm1, np.expm1),
     curve(nbt.log, np.log, domain=POSITIVE),
@@ -119,33 +151,33 @@ ROWS = [
     curve(nbt.erfc, scipy.special.erfc, bad=[ON_COMPLEX]),
     curve(nbt.lgamma, scipy.special.gammaln, domain=POSITIVE),
     curve(nbt.digamma, scipy.special.psi, domain=POSITIVE, bad=[ON_COMPLEX]),
-    unary(nbt.signbit, np.signbit, order=0),
+    predicate(nbt.signbit, np.signbit),
     binary(nbt.copysign, np.copysign),
     binary(nbt.nextafter, np.nextafter, (*FLOATS, "float16"), halves=False),
     unary(nbt.conj, np.conj, INEXACT),
     unary(nbt.real, np.real, INEXACT),
     unary(nbt.imag, np.imag, ("complex128",)),
     unary(nbt.imag, np.imag, order=0),
-    binary(nbt.isclose, np.isclose, (*INEXACT, "int8"), order=0),
+    comparison(nbt.isclose, np.isclose, (*INEXACT, "int8")),
     Row(
         nbt.allclose,
         np.allclose,
         lambda make: [Call(x := make(9), x + gap, 0, 0.1) for gap in (0.05, 0.2)],
         order=0,
     ),
-    binary(nbt.equal, np.equal, EVERY, order=0),
-    binary(nbt.not_equal, np.not_equal, order=0),
-    binary(nbt.less, np.less, EVERY, order=0),
-    binary(nbt.less_equal, np.less_equal, order=0),
-    binary(nbt.greater, np.greater, order=0),
-    binary(nbt.greater_equal, np.greater_equal, order=0),
-    unary(nbt.isnan, np.isnan, (*FLOATS, "int8"), order=0),
-    unary(nbt.isinf, np.isinf, (*FLOATS, "int8"), order=0),
-    unary(nbt.isfinite, np.isfinite, (*FLOATS, "int8"), order=0),
-    binary(nbt.logical_and, np.logical_and, ("bool", "float32", "int8"), order=0),
+    comparison(nbt.equal, np.equal, EVERY),
+    comparison(nbt.not_equal, np.not_equal),
+    comparison(nbt.less, np.less, EVERY),
+    comparison(nbt.less_equal, np.less_equal),
+    comparison(nbt.greater, np.greater),
+    comparison(nbt.greater_equal, np.greater_equal),
+    predicate(nbt.isnan, np.isnan, (*FLOATS, "int8")),
+    predicate(nbt.isinf, np.isinf, (*FLOATS, "int8")),
+    predicate(nbt.isfinite, np.isfinite, (*FLOATS, "int8")),
+    comparison(nbt.logical_and, np.logical_and, ("bool", "float32", "int8")),
     binary(nbt.logical_or, np.logical_or, ("bool",), order=0),
     binary(nbt.logical_xor, np.logical_xor, ("bool",), order=0),
-    unary(nbt.logical_not, np.logical_not, ("bool", "float32"), order=0),
+    predicate(nbt.logical_not, np.logical_not, ("bool", "float32")),
     binary(nbt.bitwise_and, np.bitwise_and, BITS, order=0, bad=[ON_FLOATS]),
     binary(nbt.bitwise_or, np.bitwise_or, ("int8", "bool"), order=0),
     binary(nbt.bitwise_xor, np.bitwise_xor, ("uint8", "bool"), order=0),
@@ -155,6 +187,12 @@ ROWS = [
     binary(nbt.maximum, np.maximum, EVERY),
     binary(nbt.minimum, np.minimum, (*FLOATS, "uint8")),
     unary(nbt.relu, lambda x: np.maximum(x, 0), (*FLOATS, "int8")),
-    Row(nbt.where, np.where, choices, (*FLOATS, "int8"), bad=[(ValueError, Call(np.ones(2), np.ones(3), 0))]),
-    Row(nbt.clip, np.clip, bounds, (*FLOATS, "uint8"), bad=[(ValueError, Call(np.ones(2), np.ones(3)))]),
+    Row(
+        nbt.where,
+        np.where,
+        where_calls,
+        (*FLOATS, "int8"),
+        bad=[(ValueError, Call(np.ones(2), np.ones(3), 0))],
+    ),
+    Row(nbt.clip, np.clip, clip_calls, (*FLOATS, "uint8"), bad=[(ValueError, Call(np.ones(2), np.ones(3)))]),
 ]

@@ -1,10 +1,12 @@
+"""Indexing, gathers and scatters, and sorting."""
+
 import numpy as np
 from numpy.exceptions import AxisError
 
 import nbtensor as nbt
 from tests.samples.row import EVERY, FLOATS, Call, Row
 
-SOME = (*FLOATS, "int8")
+DTYPES = (*FLOATS, "int8")
 BAD_INDICES = [
     (IndexError, Call(np.ones(3), [3])),
     (IndexError, Call(np.ones(3), [-4])),
@@ -15,7 +17,7 @@ BAD_INDICES = [
 
 
 def keys(make):
-    """Index forms for shape (4, 5, 6)."""
+    """Return every form of index, for an array of shape (4, 5, 6)."""
     i = make.indices
     return [
         (1, slice(None, None, -2)),
@@ -31,6 +33,7 @@ def keys(make):
 
 
 def getitem(x, *key):
+    """On a tensor this is the op, and on an array it is the reference, as is `setitem`."""
     return x[key]
 
 
@@ -40,7 +43,7 @@ def setitem(x, values, *key):
     return x
 
 
-def writes(make):
+def setitem_calls(make):
     calls = []
     for key in keys(make):
         shape = np.empty((4, 5, 6))[key].shape
@@ -48,12 +51,12 @@ def writes(make):
     return calls
 
 
-def takes(make):
+def take_calls(make):
     cases = [((7,), None), ((), 0), ((2, 3), 1), ((40,), -1), ((0,), 1)]
     return [Call(make(4, 5, 6), make.indices(4, *shape), axis=axis) for shape, axis in cases]
 
 
-def takes_along(make):
+def take_along_axis_calls(make):
     cases = [((4, 5, 9), -1), ((2, 5, 6), 0), ((1, 3, 6), 1)]
     return [Call(make(4, 5, 6), make.indices(4, *shape), axis=axis) for shape, axis in cases]
 
@@ -64,7 +67,7 @@ def index_add(x, indices, values, axis):
     return x
 
 
-def additions(make):
+def index_add_calls(make):
     return [
         Call(make(4), make.indices(4, 50), make(50), axis=0),
         Call(make(4, 9), make.indices(4, 12), make(12, 9), axis=0),
@@ -74,12 +77,16 @@ def additions(make):
 
 
 def maximum_at(x, indices, values):
+    """NumPy itself runs this on untracked CPU tensors, so the row tests our derivatives and transforms.
+
+    `tests/exchange/test_ufuncs.py` compares our own values with NumPy's.
+    """
     x = x.copy()
     np.maximum.at(x, indices, values)
     return x
 
 
-def nested(make_array):
+def from_nested_list(make_array):
     def array(x, y):
         return make_array([[x[0], 2], y], order="F")
 
@@ -101,12 +108,12 @@ def top_k(x, k, axis=-1, mode="largest"):
     return np.take_along_axis(x, indices, axis), indices
 
 
-def sorts(make):
+def sort_calls(make):
     cases = [((0,), 0), ((1,), 0), ((300,), 0), ((3, 50), -1), ((30, 4), 0), ((2, 5, 3), 1), ((3, 4), None)]
     return [Call(make(*shape), axis, descending=down) for shape, axis in cases for down in (False, True)]
 
 
-def tops(make):
+def top_k_calls(make):
     cases = [((900,), 3, 0), ((3, 50), 0, 1), ((3, 50), 7, 1), ((3, 50), 50, -1), ((30, 4), 2, 0)]
     return [
         Call(make(*shape), k, axis, mode=mode) for shape, k, axis in cases for mode in ("largest", "smallest")
@@ -120,13 +127,13 @@ BAD_K = [
 ]
 ROWS = [
     Row(getitem, getitem, lambda make: [Call(make(4, 5, 6), *key) for key in keys(make)], EVERY),
-    Row(setitem, setitem, writes, (*EVERY, "complex128")),
-    Row(nbt.take, np.take, takes, SOME, bad=BAD_INDICES),
+    Row(setitem, setitem, setitem_calls, (*EVERY, "complex128")),
+    Row(nbt.take, np.take, take_calls, DTYPES, bad=BAD_INDICES),
     Row(
         nbt.take_along_axis,
         np.take_along_axis,
-        takes_along,
-        SOME,
+        take_along_axis_calls,
+        DTYPES,
         bad=[
             *BAD_INDICES,
             (ValueError, Call(np.ones((2, 3)), [0])),
@@ -136,8 +143,8 @@ ROWS = [
     Row(
         nbt.index_add,
         index_add,
-        additions,
-        SOME,
+        index_add_calls,
+        DTYPES,
         bad=[
             (IndexError, Call(np.ones(3), [3], 1.0)),
             (ValueError, Call(np.ones(3), [0, 1], np.ones(3))),
@@ -149,8 +156,8 @@ ROWS = [
         np.nonzero,
         lambda make: [Call(make(9)), Call(make(3, 4))],
         ("bool", "int8"),
-        0,
-        [(ValueError, Call(1))],
+        order=0,
+        bad=[(ValueError, Call(1))],
     ),
     Row(
         maximum_at,
@@ -160,9 +167,13 @@ ROWS = [
         halves=False,
     ),
     Row(
-        nested(nbt.array), nested(np.array), lambda make: [Call(make(3), make(2))], ("float64",), halves=False
+        from_nested_list(nbt.array),
+        from_nested_list(np.array),
+        lambda make: [Call(make(3), make(2))],
+        ("float64",),
+        halves=False,
     ),
-    Row(nbt.sort, sort, sorts, EVERY, bad=[(AxisError, Call(np.ones(3), 1)), (AxisError, Call(1.0))]),
-    Row(nbt.argsort, argsort, sorts, EVERY, 0, [(AxisError, Call(np.ones(3), 1))]),
-    Row(nbt.top_k, top_k, tops, EVERY, bad=[*BAD_K, (ValueError, Call(np.ones(3), 1, mode="best"))]),
+    Row(nbt.sort, sort, sort_calls, EVERY, bad=[(AxisError, Call(np.ones(3), 1)), (AxisError, Call(1.0))]),
+    Row(nbt.argsort, argsort, sort_calls, EVERY, order=0, bad=[(AxisError, Call(np.ones(3), 1))]),
+    Row(nbt.top_k, top_k, top_k_calls, EVERY, bad=[*BAD_K, (ValueError, Call(np.ones(3), 1, mode="best"))]),
 ]

@@ -1,3 +1,11 @@
+"""`nbt.linalg`, apart from its norms and products.
+
+On the CPU these ops call LAPACK, as NumPy and SciPy do, so the references are the formulas in `textbook.py`.
+The exceptions are `qr`, `svd`, `eigh`, `eig` and `eigvals`, whose signs or order are arbitrary. Comparing
+those with NumPy shows only that we follow its conventions, so `tests/ops/test_factorizations.py` checks them
+against their definitions.
+"""
+
 import functools
 
 import numpy as np
@@ -9,26 +17,27 @@ from tests.samples.row import FLOATS, INEXACT, Call, Row
 
 NOT_SQUARE = [(np.linalg.LinAlgError, Call(np.ones((2, 3)))), (ValueError, Call(np.ones(2)))]
 SINGULAR = np.ones((2, 2))
+PIVOTS = (2, 2, 2)
 
 
 def dominant(make, *shape):
-    """Well conditioned, with distinct eigenvalues, and positive definite by either triangle."""
+    """Return well-conditioned matrices with distinct eigenvalues, positive definite by either triangle."""
     return (make(*shape) / 4 + np.diag(2 + 2 * np.arange(shape[-1]))).astype(make.dtype)
 
 
-def squares(*arguments, **options):
+def square_calls(*arguments, **options):
     return lambda make: [Call(dominant(make, *shape), *arguments, **options) for shape in [(1, 1), (2, 3, 3)]]
 
 
-def rectangles(**options):
+def rectangular_calls(**options):
     return lambda make: [Call(make(*shape), **options) for shape in [(3, 3), (2, 4, 2), (2, 4)]]
 
 
-def both(first, second):
+def joined(first, second):
     return lambda make: first(make) + second(make)
 
 
-def systems(make):
+def solve_calls(make):
     return [
         Call(dominant(make, *a), make(*b))
         for a, b in [((3, 3), (3,)), ((2, 3, 3), (3,)), ((3, 3), (2, 3, 4))]
@@ -36,74 +45,65 @@ def systems(make):
 
 
 def as_complex(reference):
+    """Wrap `reference` to return complex numbers, as our `eig` does even where all are real."""
+
     def run(x):
-        found = reference(x)
-        parts = found if isinstance(found, tuple) else [found]
+        result = reference(x)
+        parts = result if isinstance(result, tuple) else [result]
         return tuple(part.astype(np.promote_types(x.dtype, np.complex64)) for part in parts)
 
     return run
 
 
-def same(name, calls, dtypes=INEXACT, **options):
-    """Against the textbook's formula where there is one.
-
-    Factors whose signs are arbitrary are compared with NumPy's, which shows only that ours follow its
-    conventions. `tests/ops/test_factorizations.py` checks them against their definitions.
-    """
+def row(name, calls, dtypes=INEXACT, **options):
+    """Return the row of `nbt.linalg.<name>`, against `textbook.<name>` if there is one, or else NumPy."""
     reference = getattr(textbook, name, None) or getattr(np.linalg, name)
     return Row(getattr(nbt.linalg, name), reference, calls, dtypes, **options)
 
 
-def lean(function, reference, calls, bad=(), dtypes=("float64", "complex128"), **options):
-    """For an op that is composed of others, or that has the same code for each precision."""
+def double_row(function, reference, calls, bad=(), dtypes=("float64", "complex128"), **options):
+    """Return a row in double precision only, for an op that has the same code for every precision."""
     return Row(function, reference, calls, dtypes, bad=bad, halves=False, **options)
 
 
-def for_each(reference, *cores):
-    """SciPy's function over leading axes, for arguments that have so many axes of their own."""
+def for_each(reference, *core_ranks):
+    """Map `reference` over broadcast batch axes. Each argument has at most its `core_ranks` other axes."""
 
     def run(*arrays, **options):
-        ranks = [min(a.ndim, core) for a, core in zip(arrays, cores, strict=True)]
+        ranks = [min(a.ndim, core) for a, core in zip(arrays, core_ranks, strict=True)]
         stack = np.broadcast_shapes(*(a.shape[: a.ndim - n] for a, n in zip(arrays, ranks, strict=True)))
         arrays = [
             np.broadcast_to(a, stack + a.shape[a.ndim - n :]) for a, n in zip(arrays, ranks, strict=True)
         ]
-        found = [reference(*(a[k] for a in arrays), **options) for k in np.ndindex(stack)]
+        result = [reference(*(a[k] for a in arrays), **options) for k in np.ndindex(stack)]
 
         def stacked(parts):
             return np.reshape(parts, stack + np.shape(parts[0]))
 
-        return tuple(map(stacked, zip(*found, strict=True))) if type(found[0]) is tuple else stacked(found)
+        return tuple(map(stacked, zip(*result, strict=True))) if type(result[0]) is tuple else stacked(result)
 
     return run
 
 
-def cho_factor(a, linalg=nbt.linalg):
-    return linalg.cho_factor(a)[0]
+# A row's arrays must be positional arguments, so these functions unpack the ops' tuples and lists.
+def cho_factor(a):
+    return nbt.linalg.cho_factor(a)[0]
 
 
-def cho_solve(c, b, lower, linalg=nbt.linalg):
-    return linalg.cho_solve((c, lower), b)
+def cho_solve(c, b, lower):
+    return nbt.linalg.cho_solve((c, lower), b)
 
 
-def lu_solve(lu, b, trans, linalg=nbt.linalg):
-    return linalg.lu_solve((lu, np.array([2, 2, 2], np.int32)), b, trans)
+def lu_solve(lu, b, trans):
+    return nbt.linalg.lu_solve((lu, np.array(PIVOTS, np.int32)), b, trans)
 
 
-def solve_banded(ab, b, counts, linalg=nbt.linalg):
-    return linalg.solve_banded(counts, ab, b)
+def solve_banded(ab, b, counts):
+    return nbt.linalg.solve_banded(counts, ab, b)
 
 
-def multi_dot(*arrays, linalg=nbt.linalg):
-    return linalg.multi_dot(arrays)
-
-
-def in_scipy(function, *cores):
-    return for_each(lambda *arrays, **options: function(*arrays, **options, linalg=scipy.linalg), *cores)
-
-
-def tridiagonal(dl, d, du, b):
-    return np.linalg.solve(np.diag(dl, -1) + np.diag(d) + np.diag(du, 1), b)
+def multi_dot(*arrays):
+    return nbt.linalg.multi_dot(arrays)
 
 
 def eigh_without_phases(x, linalg=nbt.linalg):
@@ -116,136 +116,138 @@ def svd_without_phases(x, linalg=nbt.linalg):
     return s, u[..., :1, :] * vh.mT
 
 
-def without_phases(function, calls):
-    """Complex vectors have derivatives only through results that are the same for any phase."""
+def phase_free_row(function, calls):
+    """A complex vector's phase is arbitrary, so only results that cancel it have derivatives."""
     return Row(function, lambda x: function(x, np.linalg), calls, ("complex128",), halves=False)
 
 
-def in_parts(function):
-    """With real results, which every test of derivatives can take."""
+def as_real_parts(function):
+    """Wrap `function` to return real and imaginary parts, which every test of derivatives accepts."""
 
     @functools.wraps(function)
     def run(x):
-        found = function(x)
-        return tuple(
-            part for z in (found if isinstance(found, tuple) else [found]) for part in (z.real, z.imag)
-        )
+        result = function(x)
+        results = result if isinstance(result, tuple) else [result]
+        return tuple(part for z in results for part in (z.real, z.imag))
 
     return run
 
 
-def rotating(make):
-    """With complex eigenvalues and a real one, all far apart."""
+def complex_eigenvalue_calls(make):
+    """Matrices with two complex eigenvalues and a real one, all far apart."""
     return [Call(make(2, 3, 3) / 8 + np.array([[1, -4, 0], [1, 1, 0], [0, 0, 3]], make.dtype))]
 
 
 ROWS = [
-    same(
+    row(
         "solve",
-        systems,
+        solve_calls,
         bad=[(np.linalg.LinAlgError, Call(SINGULAR, [1, 2])), (ValueError, Call(SINGULAR, [1]))],
     ),
-    same("inv", squares(), bad=[*NOT_SQUARE, (np.linalg.LinAlgError, Call(SINGULAR))]),
-    same(
+    row("inv", square_calls(), bad=[*NOT_SQUARE, (np.linalg.LinAlgError, Call(SINGULAR))]),
+    row(
         "matrix_power",
         lambda make: [Call(make(2, 3, 3), n) for n in (1, 2, 5)],
         bad=[(TypeError, Call(SINGULAR, 0.5))],
         domain=(-1, 1),
     ),
-    same("matrix_power", both(squares(0), squares(-2)), order=0),
-    same("det", squares(), bad=NOT_SQUARE),
-    same("slogdet", squares(), bad=NOT_SQUARE),
-    same("matrix_rank", lambda make: [Call(make(2, 4, 3)), Call(make(3, 1).repeat(3, 1))], order=0),
-    same("pinv", rectangles()),
-    same(
+    row("matrix_power", joined(square_calls(0), square_calls(-2)), order=0),
+    row("det", square_calls(), bad=NOT_SQUARE),
+    row("slogdet", square_calls(), bad=NOT_SQUARE),
+    row("matrix_rank", lambda make: [Call(make(2, 4, 3)), Call(make(3, 1).repeat(3, 1))], order=0),
+    row("pinv", rectangular_calls()),
+    row(
         "cholesky",
-        both(squares(), squares(upper=True)),
+        joined(square_calls(), square_calls(upper=True)),
         bad=[(np.linalg.LinAlgError, Call(-SINGULAR))],
     ),
-    same("eigh", squares(), FLOATS, bad=NOT_SQUARE),
-    same("eigh", squares(), ("complex128",), order=0),
-    without_phases(eigh_without_phases, lambda make: [Call(dominant(make, 3, 3))]),
-    same("eigvalsh", squares()),
-    Row(nbt.linalg.eig, as_complex(np.linalg.eig), squares(), INEXACT, 0, NOT_SQUARE),
-    lean(in_parts(nbt.linalg.eig), in_parts(np.linalg.eig), rotating),
-    Row(nbt.linalg.eigvals, as_complex(np.linalg.eigvals), squares(), INEXACT, 0),
-    lean(in_parts(nbt.linalg.eigvals), in_parts(np.linalg.eigvals), rotating),
-    same("qr", rectangles(), bad=[(ValueError, Call(SINGULAR, "raw"))]),
-    same("qr", rectangles(mode="complete"), order=0),
-    same("svd", rectangles(full_matrices=False), FLOATS, bad=[(ValueError, Call([1.0]))]),
-    without_phases(svd_without_phases, lambda make: [Call(make(3, 2))]),
-    same("svd", rectangles(), order=0),
-    same("svdvals", rectangles()),
-    same("diagonal", both(rectangles(offset=1), rectangles(offset=-3)), (*FLOATS, "int8")),
-    same("trace", rectangles(), (*FLOATS, "int8"), bad=[(ValueError, Call([1.0]))]),
-    lean(
+    row("eigh", square_calls(), FLOATS, bad=NOT_SQUARE),
+    row("eigh", square_calls(), ("complex128",), order=0),
+    phase_free_row(eigh_without_phases, lambda make: [Call(dominant(make, 3, 3))]),
+    row("eigvalsh", square_calls()),
+    Row(nbt.linalg.eig, as_complex(np.linalg.eig), square_calls(), INEXACT, order=0, bad=NOT_SQUARE),
+    double_row(as_real_parts(nbt.linalg.eig), as_real_parts(np.linalg.eig), complex_eigenvalue_calls),
+    Row(nbt.linalg.eigvals, as_complex(np.linalg.eigvals), square_calls(), INEXACT, order=0),
+    double_row(as_real_parts(nbt.linalg.eigvals), as_real_parts(np.linalg.eigvals), complex_eigenvalue_calls),
+    row("qr", rectangular_calls(), bad=[(ValueError, Call(SINGULAR, "raw"))]),
+    row("qr", rectangular_calls(mode="complete"), order=0),
+    row("svd", rectangular_calls(full_matrices=False), FLOATS, bad=[(ValueError, Call([1.0]))]),
+    phase_free_row(svd_without_phases, lambda make: [Call(make(3, 2))]),
+    row("svd", rectangular_calls(), order=0),
+    row("svdvals", rectangular_calls()),
+    row("diagonal", joined(rectangular_calls(offset=1), rectangular_calls(offset=-3)), (*FLOATS, "int8")),
+    row("trace", rectangular_calls(), (*FLOATS, "int8"), bad=[(ValueError, Call([1.0]))]),
+    double_row(
         nbt.linalg.solve_triangular,
-        for_each(scipy.linalg.solve_triangular, 2, 2),
+        for_each(textbook.solve_triangular, 2, 2),
         lambda make: [
             Call(dominant(make, 2, 2), make(2), trans="C", unit_diagonal=True),
             Call(dominant(make, 2, 7, 7), make(7, 2), lower=True),
         ],
-        [
+        bad=[
             (np.linalg.LinAlgError, Call(np.zeros((2, 2)), [1, 2])),
             (ValueError, Call(SINGULAR, [1])),
             (TypeError, Call(SINGULAR, [1, 2], "T")),
         ],
     ),
-    lean(
+    double_row(
         cho_factor,
-        lambda a: np.linalg.cholesky(a, upper=True),
+        functools.partial(textbook.cholesky, upper=True),
         lambda make: [Call(dominant(make, 2, 2))],
         order=0,
     ),
-    lean(
+    double_row(
         cho_solve,
-        in_scipy(cho_solve, 2, 2),
+        textbook.cho_solve,
         lambda make: [Call(dominant(make, 2, 2), make(2), lower=False)],
-        [(np.linalg.LinAlgError, Call(np.zeros((2, 2)), [1, 2], True))],
+        bad=[(np.linalg.LinAlgError, Call(np.zeros((2, 2)), [1, 2], True))],
     ),
-    lean(
+    double_row(
         nbt.linalg.lu_factor,
-        for_each(scipy.linalg.lu_factor, 2),
+        for_each(textbook.lu_factor, 2),
         lambda make: [Call(np.roll(dominant(make, 2, 3, 3), 1, -2))],
-        [*NOT_SQUARE, (np.linalg.LinAlgError, Call(SINGULAR))],
+        bad=[*NOT_SQUARE, (np.linalg.LinAlgError, Call(SINGULAR))],
     ),
-    lean(
+    double_row(
         lu_solve,
-        in_scipy(lu_solve, 2, 2),
+        functools.partial(textbook.lu_solve, pivots=PIVOTS),
         lambda make: [Call(dominant(make, 3, 3), make(3), trans=2)],
-        [(np.linalg.LinAlgError, Call(np.zeros((3, 3)), np.ones(3), 0))],
-        ("float64",),
+        bad=[(np.linalg.LinAlgError, Call(np.zeros((3, 3)), np.ones(3), 0))],
+        dtypes=("float64",),
     ),
-    lean(
+    double_row(
         solve_banded,
-        in_scipy(solve_banded, 2, 2),
+        for_each(textbook.solve_banded, 2, 2),
         lambda make: [Call(make(2, 4, 5) / 4 + [[0], [1], [2], [0]], make(5, 2), counts=(2, 1))],
-        [
+        bad=[
             (np.linalg.LinAlgError, Call(np.zeros((2, 3)), np.ones(3), (0, 1))),
             (ValueError, Call(SINGULAR, [1, 2], (1, 1))),
         ],
     ),
-    lean(
+    double_row(
         nbt.linalg.solve_tridiagonal,
-        tridiagonal,
+        textbook.solve_tridiagonal,
         lambda make: [Call(make(3), make(4) + 6, make(3), make(4))],
-        [(np.linalg.LinAlgError, Call(*np.ones((4, 2)))), (ValueError, Call([1], [1, 2], [1, 2], [1, 2]))],
+        bad=[
+            (np.linalg.LinAlgError, Call(*np.ones((4, 2)))),
+            (ValueError, Call([1], [1, 2], [1, 2], [1, 2])),
+        ],
     ),
-    lean(
+    double_row(
         nbt.linalg.lstsq,
-        for_each(lambda a, b: (*(found := np.linalg.lstsq(a, b))[:2], np.int64(found[2]), found[3]), 2, 2),
+        for_each(textbook.lstsq, 2, 2),
         lambda make: [Call(make(2, 4, 2), make(4))],
-        [(ValueError, Call(SINGULAR, [1])), (np.linalg.LinAlgError, Call(SINGULAR * np.nan, [1, 2]))],
+        bad=[(ValueError, Call(SINGULAR, [1])), (np.linalg.LinAlgError, Call(SINGULAR * np.nan, [1, 2]))],
     ),
-    lean(
+    double_row(
         nbt.linalg.expm,
         for_each(scipy.linalg.expm, 2),
         lambda make: [Call(make(2, 3, 3) * [[[1.5]], [[0.1]]])],
-        NOT_SQUARE,
+        bad=NOT_SQUARE,
     ),
     Row(
         nbt.linalg.cond,
-        np.linalg.cond,
+        textbook.cond,
         lambda make: [Call(make(2, 3, 2)), Call(dominant(make, 3, 3), "fro")],
         ("float64",),
         bad=[(ValueError, Call(SINGULAR, 3)), (np.linalg.LinAlgError, Call(np.ones((2, 3)), 1))],

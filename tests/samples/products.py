@@ -1,11 +1,13 @@
+"""Products of tensors. `matmul` is in `shapes.py`."""
+
 import numpy as np
 
 import nbtensor as nbt
 from tests.samples.row import INEXACT, Call, Row
 
-KINDS = (*INEXACT, "int8")
-UNEQUAL = [(ValueError, Call(np.ones((2, 3)), np.ones((4, 2))))]
-SUMS = [
+DTYPES = (*INEXACT, "int8")
+MISMATCH = [(ValueError, Call(np.ones((2, 3)), np.ones((4, 2))))]
+EINSUM_CASES = [
     ("ij,jk->ik", (3, 4), (4, 5)),
     ("ba,cb", (3, 4), (2, 3)),
     ("ii", (3, 3)),
@@ -21,49 +23,54 @@ SUMS = [
     ("i,j,k->kij", (2,), (3,), (2,)),
     ("ij,jk->ik", (2, 0), (0, 2)),
 ]
-BAD_SUMS = ["ij,jk", "i", "ij->k", "ij->ii", "ii", "i1", "...->", "i..j"]
+BAD_SUBSCRIPTS = ["ij,jk", "i", "ij->k", "ij->ii", "ii", "i1", "...->", "i..j"]
 
 
-def pairs(*cases, **options):
+def pair_calls(*cases, **options):
+    """Make a call for each case, which is two shapes and then any further arguments."""
     return lambda make: [Call(make(*a), make(*b), *rest, **options) for a, b, *rest in cases]
 
 
-def vectors(make):
-    along_rows = pairs(((2, 3, 4), (4,)), ((4,), (3, 4)), ((3, 4), (3, 4)))
-    return pairs(((3, 4), (3, 1)), ((2, 3, 4), (3, 4)), axis=-2)(make) + along_rows(make)
+def vecdot_calls(make):
+    along_rows = pair_calls(((2, 3, 4), (4,)), ((4,), (3, 4)), ((3, 4), (3, 4)))
+    return pair_calls(((3, 4), (3, 1)), ((2, 3, 4), (3, 4)), axis=-2)(make) + along_rows(make)
 
 
-def sums(make):
-    return [Call(subscripts, *(make(*shape) for shape in shapes)) for subscripts, *shapes in SUMS]
+def einsum_calls(make):
+    return [Call(subscripts, *(make(*shape) for shape in shapes)) for subscripts, *shapes in EINSUM_CASES]
 
 
 ROWS = [
     Row(
         nbt.dot,
         np.dot,
-        pairs(
+        pair_calls(
             ((4,), (4,)), ((4,), (4, 3)), ((2, 4), (4,)), ((), (3,)), ((2, 3, 4), (4,)), ((2, 4), (3, 4, 5))
         ),
-        KINDS,
-        bad=UNEQUAL,
+        DTYPES,
+        bad=MISMATCH,
     ),
-    Row(nbt.outer, np.outer, pairs(((3,), (4,)), ((2, 2), ())), KINDS),
+    Row(nbt.outer, np.outer, pair_calls(((3,), (4,)), ((2, 2), ())), DTYPES),
     Row(
         nbt.tensordot,
         np.tensordot,
-        pairs(((2, 3, 4), (3, 4, 2)), ((2,), (3,), 0), ((3, 2, 4), (4, 3), ([2, 0], [0, 1]))),
-        KINDS,
-        bad=[*UNEQUAL, (ValueError, Call([1], [1], 2))],
+        pair_calls(((2, 3, 4), (3, 4, 2)), ((2,), (3,), 0), ((3, 2, 4), (4, 3), ([2, 0], [0, 1]))),
+        DTYPES,
+        bad=[*MISMATCH, (ValueError, Call([1], [1], 2))],
     ),
-    Row(nbt.vecdot, np.vecdot, vectors, KINDS, bad=UNEQUAL),
+    Row(nbt.vecdot, np.vecdot, vecdot_calls, DTYPES, bad=MISMATCH),
     Row(
         nbt.linalg.cross,
         np.linalg.cross,
-        pairs(((3, 4), (2, 3, 1)), axis=-2),
-        KINDS,
+        pair_calls(((3, 4), (2, 3, 1)), axis=-2),
+        DTYPES,
         bad=[(ValueError, Call([1, 2], [3, 4]))],
     ),
     Row(
-        nbt.einsum, np.einsum, sums, KINDS, bad=[(ValueError, Call(bad, np.ones((2, 3)))) for bad in BAD_SUMS]
+        nbt.einsum,
+        np.einsum,
+        einsum_calls,
+        DTYPES,
+        bad=[(ValueError, Call(bad, np.ones((2, 3)))) for bad in BAD_SUBSCRIPTS],
     ),
 ]

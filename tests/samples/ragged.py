@@ -1,3 +1,5 @@
+"""Reductions over segments, which are given by their lengths or by an id for each element."""
+
 import functools
 
 import numpy as np
@@ -7,7 +9,7 @@ from nbtensor import ragged
 from tests.samples.row import FLOATS, Call, Row
 
 LENGTHS = np.array([0, 3, 1, 0, 150, 2, 0])
-BAD = [
+BAD_LENGTHS = [
     (ValueError, Call(np.ones(3), [4, -1])),
     (ValueError, Call(np.ones(3), [1, 1])),
     (ValueError, Call(np.ones(3), [2**63 - 1, 2**63 - 1, 5])),
@@ -16,18 +18,20 @@ BAD = [
 ]
 
 
-def with_gaps(make):
+def with_empty_segments(make):
     return [Call(make(156, *shape), LENGTHS) for shape in ((), (2, 3))] + [Call(make(0, 2), np.zeros(2, int))]
 
 
-def without_gaps(make):
+def without_empty_segments(make):
     return [Call(make(156, *shape), LENGTHS[LENGTHS > 0]) for shape in ((), (5,))]
 
 
 def by_segment(function, empty=None, join=np.stack):
+    """Return a reference that applies `function` to each segment. An empty one gives `empty(dtype)`."""
+
     def run(x, lengths):
-        parts, kind = np.split(x, lengths.cumsum()[:-1]), function(np.ones((1, *x.shape[1:]), x.dtype), 0)
-        blank = kind[:0] if empty is None else np.full_like(kind, empty(x.dtype))
+        parts, example = np.split(x, lengths.cumsum()[:-1]), function(np.ones((1, *x.shape[1:]), x.dtype), 0)
+        blank = example[:0] if empty is None else np.full_like(example, empty(x.dtype))
         return join([function(part, 0) if len(part) else blank for part in parts])
 
     return run
@@ -41,7 +45,7 @@ def greatest(dtype):
     return np.inf if dtype.kind == "f" else dtype.kind == "b" or np.iinfo(dtype).max
 
 
-def few(make):
+def vector_calls(make):
     return [Call(make(156), LENGTHS)]
 
 
@@ -63,7 +67,10 @@ BAD_IDS = [
 
 
 def by_ids(function, reference, shapes=((2,),), join=np.stack, **options):
-    """The row of `function` by ids. They come first, where the tests trace and batch them."""
+    """Return a row for segments by ids. The ids come first, since the tests trace only such integers.
+
+    `reference` takes one segment's values and their positions.
+    """
 
     @functools.wraps(function)
     def ours(ids, x):
@@ -71,8 +78,8 @@ def by_ids(function, reference, shapes=((2,),), join=np.stack, **options):
 
     def theirs(ids, x):
         members = [np.flatnonzero(ids == number) for number in range(GROUPS)]
-        found = join([reference(x[rows], rows) for rows in members])
-        return found if join is np.stack else found[np.argsort(np.concatenate(members))]
+        result = join([reference(x[rows], rows) for rows in members])
+        return result if join is np.stack else result[np.argsort(np.concatenate(members))]
 
     def calls(make):
         return [Call(make.random.permutation(np.arange(150) % GROUPS), make(150, *shape)) for shape in shapes]
@@ -81,34 +88,47 @@ def by_ids(function, reference, shapes=((2,),), join=np.stack, **options):
 
 
 @functools.wraps(ragged.segment_top_k)
-def least_three(x, **ids):
+def smallest_three(x, **ids):
     return ragged.segment_top_k(x, 3, mode="smallest", **ids).values
 
 
-KINDS = (*FLOATS, "int8", "bool")
+DTYPES = (*FLOATS, "int8", "bool")
 ROWS = [
-    Row(ragged.segment_sum, by_segment(np.sum, lambda _: 0), with_gaps, KINDS, bad=BAD, domain=(-1, 1)),
-    Row(ragged.segment_mean, by_segment(np.mean, lambda _: 0), with_gaps, KINDS),
-    Row(ragged.segment_max, by_segment(np.max, least), with_gaps, KINDS, 0),
-    Row(ragged.segment_max, by_segment(np.max, least), without_gaps),
-    Row(ragged.segment_argmax, by_segment(np.argmax, lambda _: -1), with_gaps, (*FLOATS, "int8"), 0),
-    Row(ragged.segment_softmax, by_segment(scipy.special.softmax, join=np.concatenate), with_gaps),
-    Row(ragged.segment_logsumexp, by_segment(scipy.special.logsumexp, least), with_gaps, order=0),
-    Row(ragged.segment_logsumexp, by_segment(scipy.special.logsumexp, least), without_gaps),
-    Row(ragged.segment_min, by_segment(np.min, greatest), few, ("float64",), 0),
-    Row(ragged.segment_std, by_segment(np.std, lambda _: 0), few, ("float64",)),
+    Row(
+        ragged.segment_sum,
+        by_segment(np.sum, lambda _: 0),
+        with_empty_segments,
+        DTYPES,
+        bad=BAD_LENGTHS,
+        domain=(-1, 1),
+    ),
+    Row(ragged.segment_mean, by_segment(np.mean, lambda _: 0), with_empty_segments, DTYPES),
+    Row(ragged.segment_max, by_segment(np.max, least), with_empty_segments, DTYPES, order=0),
+    Row(ragged.segment_max, by_segment(np.max, least), without_empty_segments),
+    Row(
+        ragged.segment_argmax,
+        by_segment(np.argmax, lambda _: -1),
+        with_empty_segments,
+        (*FLOATS, "int8"),
+        order=0,
+    ),
+    Row(ragged.segment_softmax, by_segment(scipy.special.softmax, join=np.concatenate), with_empty_segments),
+    Row(ragged.segment_logsumexp, by_segment(scipy.special.logsumexp, least), with_empty_segments, order=0),
+    Row(ragged.segment_logsumexp, by_segment(scipy.special.logsumexp, least), without_empty_segments),
+    Row(ragged.segment_min, by_segment(np.min, greatest), vector_calls, ("float64",), order=0),
+    Row(ragged.segment_std, by_segment(np.std, lambda _: 0), vector_calls, ("float64",)),
     Row(
         ragged.segment_top_k,
         top_k,
         lambda make: [Call(make(156), 2, LENGTHS)],
         ("float64",),
-        0,
-        [(ValueError, Call([1.0], -1, [1])), (ValueError, Call([1.0], 1, [1], mode="best"))],
+        order=0,
+        bad=[(ValueError, Call([1.0], -1, [1])), (ValueError, Call([1.0], 1, [1], mode="best"))],
     ),
     by_ids(ragged.segment_sum, lambda x, _: x.sum(0), ((), (2, 3)), bad=BAD_IDS, domain=(-1, 1)),
     by_ids(ragged.segment_var, lambda x, _: x.var(0)),
     by_ids(ragged.segment_min, lambda x, _: x.min(0), ((),)),
     by_ids(ragged.segment_argmin, lambda x, rows: rows[x.argmin(0)], order=0),
     by_ids(ragged.segment_softmax, lambda x, _: scipy.special.softmax(x, 0), join=np.concatenate),
-    by_ids(least_three, lambda x, _: np.sort(x, 0)[:3]),
+    by_ids(smallest_three, lambda x, _: np.sort(x, 0)[:3]),
 ]

@@ -1,3 +1,5 @@
+"""Reductions, and the softmax family."""
+
 import numpy as np
 from numpy.exceptions import AxisError
 
@@ -5,11 +7,12 @@ import nbtensor as nbt
 from tests.samples.row import EVERY, FLOATS, Call, Row, in_float64, narrowest_float
 
 BAD_AXES = [(AxisError, Call(np.ones((2, 3)), axis=2)), (TypeError, Call(np.ones((2, 3)), axis=1.0))]
-REPEATED = (ValueError, Call(np.ones((2, 3)), axis=(1, -1)))
-NOTHING = (ValueError, Call(np.ones((0, 4)), axis=0))
+REPEATED_AXIS = (ValueError, Call(np.ones((2, 3)), axis=(1, -1)))
+EMPTY_AXIS = (ValueError, Call(np.ones((0, 4)), axis=0))
 
 
-def one_axis(make, **options):
+def one_axis_calls(make, **options):
+    """Reduce over one axis or over all, with short and long slices that are contiguous or strided."""
     cases = [
         ((), None),
         ((150,), 0),
@@ -18,39 +21,49 @@ def one_axis(make, **options):
         ((5, 41), -1),
         ((70, 3), 0),
         ((70, 3), 1),
+        ((3, 4, 35), 1),
+        ((0, 4), 1),
     ]
-    calls = [
-        Call(make(*shape), axis=axis, **options) for shape, axis in [*cases, ((3, 4, 35), 1), ((0, 4), 1)]
-    ]
-    return calls
+    return [Call(make(*shape), axis=axis, **options) for shape, axis in cases]
 
 
-def any_axes(make, **options):
+def axes_calls(make, **options):
+    """The calls over one axis, and then tuples of axes."""
     several = [Call(make(3, 4, 35), axis=axes, **options) for axes in [(0, 2), (-1, 1), ()]]
-    return [*one_axis(make, **options), *several]
+    return [*one_axis_calls(make, **options), *several]
 
 
-def kept(make, **options):
-    return [*any_axes(make, **options), Call(make(3, 4, 5), axis=1, keepdims=True, **options)]
+def reduction_calls(make, **options):
+    """The calls that suit most reductions: every form of `axis`, and `keepdims`."""
+    return [*axes_calls(make, **options), Call(make(3, 4, 5), axis=1, keepdims=True, **options)]
 
 
-def positions(make):
-    return [*one_axis(make), Call(make(3, 700), axis=1, keepdims=True), Call(make(3, 4), keepdims=True)]
+def argmax_calls(make):
+    return [*one_axis_calls(make), Call(make(3, 700), axis=1, keepdims=True), Call(make(3, 4), keepdims=True)]
 
 
-def totals(make):
+def sum_calls(make):
     return [
-        *kept(make),
+        *reduction_calls(make),
         Call(make(0, 4), axis=0),
         Call(make(3, 5), axis=0, dtype="complex128" if make.dtype.kind == "c" else "float64"),
     ]
 
 
-def moments(make):
-    return [*kept(make), Call(make(4, 9), axis=1, correction=1), Call(make(9), ddof=2)]
+def variance_calls(make):
+    return [*reduction_calls(make), Call(make(4, 9), axis=1, correction=1), Call(make(9), ddof=2)]
 
 
-def widened(reference):
+def truth_calls(make):
+    """Random numbers are seldom zero, so more calls have a zero in one place, and in all places but one."""
+    is_odd_one = np.arange(5 * 41).reshape(5, 41) == 163
+    patterns = [is_odd_one.astype(make.dtype), (~is_odd_one).astype(make.dtype)]
+    return [*reduction_calls(make), *(Call(x, axis=axis) for x in patterns for axis in (None, 0, 1))]
+
+
+def accumulated_in_float64(reference):
+    """Wrap a sum or a product to accumulate float32 in float64. Other dtypes follow NumPy's rules."""
+
     def run(x, dtype=None, **options):
         if x.dtype == np.float32:
             return np.asarray(reference(x.astype(float), **options)).astype(dtype or x.dtype)
@@ -71,11 +84,11 @@ def log_softmax(x, axis):
     return x - logsumexp(x, axis, keepdims=True) if x.size else x
 
 
-def masked(name, **options):
-    """A row for `where`, with the mask as an operand, so that it is a tensor too."""
+def masked_row(name, **options):
+    """Return a row for the `where` option. The mask is a positional argument, so that it becomes a tensor."""
 
-    def over(module):
-        function = getattr(module, name)
+    def in_library(library):
+        function = getattr(library, name)
 
         def reduced(x, mask):
             return function(x, 1, where=mask, **options)
@@ -84,29 +97,44 @@ def masked(name, **options):
         return reduced
 
     return Row(
-        over(nbt), over(np), lambda make: [Call(make(3, 12), make.mask(12))], ("float64",), halves=False
+        in_library(nbt),
+        in_library(np),
+        lambda make: [Call(make(3, 12), make.mask(12))],
+        ("float64",),
+        halves=False,
     )
 
 
-SOME = (*FLOATS, "int8")
+DTYPES = (*FLOATS, "int8")
 ROWS = [
-    Row(nbt.sum, widened(np.sum), totals, (*EVERY, "complex128"), bad=[*BAD_AXES, REPEATED]),
-    Row(nbt.prod, widened(np.prod), totals, SOME, domain=(0.7, 1.3), bad=BAD_AXES),
-    Row(nbt.mean, in_float64(np.mean), kept, (*SOME, "bool"), bad=BAD_AXES),
-    Row(nbt.var, in_float64(np.var), moments, SOME, bad=BAD_AXES),
-    Row(nbt.std, in_float64(np.std), moments, bad=BAD_AXES),
-    Row(nbt.max, np.max, kept, EVERY, bad=[*BAD_AXES, NOTHING]),
-    Row(nbt.min, np.min, kept, EVERY, bad=[NOTHING]),
     Row(
-        nbt.argmax, np.argmax, positions, EVERY, 0, [NOTHING, (TypeError, Call(np.ones((2, 2)), axis=(0, 1)))]
+        nbt.sum,
+        accumulated_in_float64(np.sum),
+        sum_calls,
+        (*EVERY, "complex128"),
+        bad=[*BAD_AXES, REPEATED_AXIS],
     ),
-    Row(nbt.argmin, np.argmin, positions, (*FLOATS, "uint8"), 0, [NOTHING]),
-    Row(nbt.any, np.any, kept, ("float32", "bool"), 0, BAD_AXES),
-    Row(nbt.all, np.all, kept, ("int8", "bool"), 0, BAD_AXES),
-    Row(nbt.softmax, in_float64(softmax, narrowest_float), any_axes, SOME, bad=BAD_AXES),
-    Row(nbt.log_softmax, in_float64(log_softmax), any_axes, bad=BAD_AXES),
-    Row(nbt.logsumexp, in_float64(logsumexp), kept, bad=BAD_AXES),
-    masked("sum", initial=2),
-    masked("max", initial=0.5),
-    masked("std", ddof=1),
+    Row(nbt.prod, accumulated_in_float64(np.prod), sum_calls, DTYPES, domain=(0.7, 1.3), bad=BAD_AXES),
+    Row(nbt.mean, in_float64(np.mean), reduction_calls, (*DTYPES, "bool"), bad=BAD_AXES),
+    Row(nbt.var, in_float64(np.var), variance_calls, DTYPES, bad=BAD_AXES),
+    Row(nbt.std, in_float64(np.std), variance_calls, bad=BAD_AXES),
+    Row(nbt.max, np.max, reduction_calls, EVERY, bad=[*BAD_AXES, EMPTY_AXIS]),
+    Row(nbt.min, np.min, reduction_calls, EVERY, bad=[EMPTY_AXIS]),
+    Row(
+        nbt.argmax,
+        np.argmax,
+        argmax_calls,
+        EVERY,
+        order=0,
+        bad=[EMPTY_AXIS, (TypeError, Call(np.ones((2, 2)), axis=(0, 1)))],
+    ),
+    Row(nbt.argmin, np.argmin, argmax_calls, (*FLOATS, "uint8"), order=0, bad=[EMPTY_AXIS]),
+    Row(nbt.any, np.any, truth_calls, ("float32", "bool"), order=0, bad=BAD_AXES),
+    Row(nbt.all, np.all, truth_calls, ("int8", "bool"), order=0, bad=BAD_AXES),
+    Row(nbt.softmax, in_float64(softmax, narrowest_float), axes_calls, DTYPES, bad=BAD_AXES),
+    Row(nbt.log_softmax, in_float64(log_softmax), axes_calls, bad=BAD_AXES),
+    Row(nbt.logsumexp, in_float64(logsumexp), reduction_calls, bad=BAD_AXES),
+    masked_row("sum", initial=2),
+    masked_row("max", initial=0.5),
+    masked_row("std", ddof=1),
 ]

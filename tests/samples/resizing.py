@@ -6,25 +6,26 @@ import numpy as np
 import scipy.special
 
 from nbtensor.nn import functional
-from tests.samples.layers import IMAGE, MISMATCH, adaptive, row, standard
+from tests.samples.layers import IMAGE, MISMATCH, adaptive_avg_pool, layer_row, standard
 from tests.samples.row import Call
 
 
 def conv_transpose(x, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):
-    """Each tap of each pixel is added where it lands."""
+    """Scatter the product of each input pixel and each kernel tap, and then crop the padding."""
     lengths, kernel = np.array(x.shape[2:]), np.array(weight.shape[2:])
-    whole = (lengths - 1) * stride + (kernel - 1) * dilation + 1 + output_padding
-    out = np.zeros((len(x), weight.shape[1] * groups, *whole))
+    unpadded = (lengths - 1) * stride + (kernel - 1) * dilation + 1 + output_padding
+    out = np.zeros((len(x), weight.shape[1] * groups, *unpadded))
     for pixel, tap in itertools.product(np.ndindex(*lengths), np.ndindex(*kernel)):
         products = map(np.matmul, np.split(x[..., *pixel], groups, 1), np.split(weight[..., *tap], groups))
         out[..., *np.multiply(pixel, stride) + np.multiply(tap, dilation)] += np.hstack([*products])
-    out = out[..., *map(slice, np.broadcast_to(padding, whole.shape), whole - padding)]
+    out = out[..., *map(slice, np.broadcast_to(padding, unpadded.shape), unpadded - padding)]
     return out if bias is None else out + bias.reshape(-1, *[1] * len(kernel))
 
 
 def interpolate(x, size, mode):
+    """The "area" mode, or else linear interpolation along each axis in turn."""
     if mode == "area":
-        return adaptive(x, size)
+        return adaptive_avg_pool(x, size)
     for axis, count in enumerate(size, 2):
         length = x.shape[axis]
         places = (np.arange(count) + 0.5) * length / count - 0.5
@@ -43,16 +44,16 @@ def kl_div(x, target, reduction, log_target=False):
     return losses if reduction == "none" else losses.sum() / len(x)
 
 
-LEAN = {"dtypes": ("float64",), "halves": False}
+FLOAT64_ONLY = {"dtypes": ("float64",), "halves": False}
 ROWS = [
-    row(
+    layer_row(
         functional.conv_transpose1d,
         conv_transpose,
         lambda make: [Call(make(2, 2, 5), make(2, 3, 2), make(3), 3, 1, 2)],
         Call(IMAGE, IMAGE),
-        **LEAN,
+        **FLOAT64_ONLY,
     ),
-    row(
+    layer_row(
         functional.conv_transpose2d,
         conv_transpose,
         lambda make: [
@@ -63,9 +64,9 @@ ROWS = [
         Call(IMAGE, np.ones((2, 1, 1, 1)), padding=2),
         Call(IMAGE, np.ones((2, 1, 1, 1)), output_padding=1),
         Call(IMAGE, np.ones((2, 1, 1, 1)), np.ones(2)),
-        **LEAN,
+        **FLOAT64_ONLY,
     ),
-    row(
+    layer_row(
         functional.interpolate,
         interpolate,
         lambda make: [
@@ -85,15 +86,15 @@ ROWS = [
         Call(np.ones((1, 1, 0)), 2),
         halves=False,
     ),
-    row(
+    layer_row(
         functional.group_norm,
         group_norm,
         lambda make: [Call(make(*shape), 2, make(6), make(6)) for shape in ((3, 6, 4, 5), (4, 6))],
         Call(IMAGE, 3),
         Call(IMAGE, 1, np.ones(3)),
-        **LEAN,
+        **FLOAT64_ONLY,
     ),
-    row(
+    layer_row(
         functional.kl_div,
         kl_div,
         lambda make: [
@@ -103,6 +104,6 @@ ROWS = [
         MISMATCH,
         Call([0.0], [1.0], reduction="max"),
         domain=(0.05, 0.95),
-        **LEAN,
+        **FLOAT64_ONLY,
     ),
 ]

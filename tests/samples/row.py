@@ -1,3 +1,5 @@
+"""A row of the sample table, and the random arrays from which its calls are made."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +12,7 @@ INTEGERS = ("int8", "uint8", "int64")
 NUMBERS = (*FLOATS, *INTEGERS)
 EVERY = (*NUMBERS, "bool")
 INEXACT = (*FLOATS, "complex128")
-DOUBLE = ("float64", "complex128")  # in which derivatives are checked
+DOUBLE = ("float64", "complex128")  # the dtypes in which derivatives are checked
 
 
 class Call:
@@ -24,19 +26,21 @@ class Call:
 class Row:
     """One op's samples: the calls to make, and a NumPy reference to compare them with."""
 
-    function: Callable
+    function: Callable  # the op, whose `__name__` is the row's name
     reference: Callable  # the same call on NumPy arrays
     calls: Callable  # takes a `Make`, and returns a list of `Call`
-    dtypes: tuple = FLOATS
-    order: int = 2  # the highest order of derivative to check
-    bad: tuple = ()  # pairs of an exception and a `Call`
-    domain: tuple = (-2, 2)  # the range of the random floats
-    halves: bool = True  # whether half precision gives what float32 does, rounded
+    dtypes: tuple = FLOATS  # `calls` gets a `Make` of each in turn
+    order: int = 2  # the highest order of derivative to check, or 0 for none
+    bad: tuple = ()  # pairs of an exception type and a `Call`, whose error must name the op
+    domain: tuple = (-2, 2)  # the range of the random floats; that of the integers is five times as large
+    halves: bool = True  # whether to test half precision against float32, if that is among `dtypes`
 
     @property
     def differentiated(self):
-        """The dtypes in which its derivatives are checked."""
-        return [dtype for dtype in DOUBLE if dtype in self.dtypes] or ["float64"] if self.order else []
+        """The dtypes in which the op's derivatives are checked."""
+        if not self.order:
+            return []
+        return [dtype for dtype in DOUBLE if dtype in self.dtypes] or ["float64"]
 
     @property
     def name(self):
@@ -44,7 +48,7 @@ class Row:
 
 
 class Make:
-    """Seeded random arrays of one dtype."""
+    """A source of seeded random arrays of one dtype: `make(3, 4)` returns one of that shape."""
 
     def __init__(self, dtype, domain):
         self.dtype, self.domain, self.random = np.dtype(dtype), domain, np.random.default_rng(1)
@@ -52,16 +56,15 @@ class Make:
     def __call__(self, *shape):
         if self.dtype.kind == "c":
             return np.asarray(self.random.uniform(*self.domain, (*shape, 2)) @ [1, 1j], self.dtype)
-        if self.dtype.kind in "fV":
+        if self.dtype.kind in "fV":  # bfloat16 has the kind "V"
             return np.asarray(self.random.uniform(*self.domain, shape), self.dtype)
         if self.dtype.kind == "b":
             return self.mask(*shape)
-        return np.asarray(self.random.integers(5 * self.domain[0], 5 * self.domain[1], shape)).astype(
-            self.dtype
-        )
+        low, high = self.domain
+        return np.asarray(self.random.integers(5 * low, 5 * high, shape)).astype(self.dtype)
 
-    def gappy(self, *shape):
-        """Return random values with NaN in about a fifth of the positions."""
+    def with_nans(self, *shape):
+        """Return random values with NaN in about a fifth of the positions, if they are real floats."""
         values = self(*shape)
         if self.dtype.kind in "fV":
             values[self.random.random(shape) < 0.2] = np.nan
@@ -71,6 +74,7 @@ class Make:
         return np.asarray(self.random.random(shape) < 0.5)
 
     def indices(self, size, *shape):
+        """Return valid indices into an axis of length `size`, both negative and positive."""
         return np.asarray(self.random.integers(-size, size, shape))
 
 
@@ -97,7 +101,7 @@ def over_floats(row, call):
 
 
 def in_float64(reference, result=lambda dtype: dtype if dtype.kind == "f" else np.float64):
-    """Wrap `reference` to compute in float64, and return the dtype that `result` gives for its input's."""
+    """Wrap `reference` to compute in float64, and cast its result to `result(x.dtype)`."""
 
     def run(x, *arguments, **options):
         return np.asarray(reference(x.astype(np.float64), *arguments, **options)).astype(result(x.dtype))
@@ -106,4 +110,5 @@ def in_float64(reference, result=lambda dtype: dtype if dtype.kind == "f" else n
 
 
 def narrowest_float(dtype):
+    """Return the dtype of a float function's result: float32 for small integers, as for float32 itself."""
     return np.promote_types(dtype, np.float32)

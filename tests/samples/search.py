@@ -1,3 +1,5 @@
+"""Searches, ranks, histograms and unique values."""
+
 import functools
 
 import numpy as np
@@ -7,8 +9,8 @@ from nbtensor import digitize, histogram, lexsort, rankdata
 from tests.samples.row import EVERY, INEXACT, Call, Row
 
 
-def searches(make):
-    known = make.gappy(37)
+def searchsorted_calls(make):
+    known = make.with_nans(37)
     values = np.append(make(3, 70), known[:30].reshape(3, 10), 1)
     sides = [Call(known[np.argsort(known.astype(float))], values, side) for side in ("left", "right")]
     return [
@@ -19,12 +21,12 @@ def searches(make):
     ]
 
 
-def members(make):
-    x = make.gappy(4, 30)
+def isin_calls(make):
+    x = make.with_nans(4, 30)
     return [Call(x, x[:, :3]), Call(x, x[0], invert=True), Call(x, x[:0])]
 
 
-def curves(make):
+def interp_calls(make):
     knots = np.linspace(-1.5, 1.5, 7).astype(make.dtype)
     return [
         Call(make(3, 30), knots, make(7)),
@@ -37,21 +39,20 @@ def interp(x, *arguments):
     return np.interp(x, *arguments).astype(x.dtype)
 
 
-def repeats(make):
-    return [Call(make(*shape).take(make.indices(shape[-1], 30), -1)) for shape in [(5,), (2, 4)]] + [
-        Call(make())
-    ]
+def unique_calls(make):
+    repeated = [make(*shape).take(make.indices(shape[-1], 30), -1) for shape in [(5,), (2, 4)]]
+    return [Call(x) for x in (*repeated, make())]
 
 
-def distinct(x):
+def unique_all(x):
     return np.unique(x, return_index=True, return_inverse=True, return_counts=True)
 
 
-def some_of(*fields):
-    return lambda x: tuple(distinct(x)[k] for k in fields)
+def unique_fields(*fields):
+    return lambda x: tuple(unique_all(x)[k] for k in fields)
 
 
-def neighbours(make):
+def nearest_calls(make):
     return [
         Call(make(*shape), make(40, 5), 3, metric)
         for shape, metric in [((4, 5), "dot"), ((5,), "cosine"), ((2, 3, 5), "l2")]
@@ -68,13 +69,13 @@ def nearest(queries, corpus, k, metric):
 
 
 def ranks_by_counting(x, method="average", axis=0, nan_policy="omit"):
-    """Along the first axis. SciPy's own would make `vmap` warn, so test_groups.py compares with that."""
+    """Rank along the first axis. `tests/test_groups.py` compares with SciPy, which would make `vmap` warn."""
     below, tied = (x < x[:, None]).sum(1), (x == x[:, None]).sum(1)
     return np.where(x == x, below + {"min": 1, "average": (tied + 1) / 2}[method], np.nan)
 
 
-def weighted(function):
-    """The density alone, which depends on the values through the edges."""
+def weighted_density(function):
+    """Wrap a histogram to return only its density, which depends on the values through the edges."""
 
     @functools.wraps(function)
     def run(x, weights):
@@ -83,27 +84,27 @@ def weighted(function):
     return run
 
 
-KINDS = (*INEXACT, "int8", "bool")
+DTYPES = (*INEXACT, "int8", "bool")
 ROWS = [
     Row(
         nbt.searchsorted,
         np.searchsorted,
-        searches,
+        searchsorted_calls,
         EVERY,
-        0,
-        [(ValueError, Call([[1]], 1)), (ValueError, Call([1], 1, "middle"))],
+        order=0,
+        bad=[(ValueError, Call([[1]], 1)), (ValueError, Call([1], 1, "middle"))],
     ),
     Row(
         nbt.nearest,
         nearest,
-        neighbours,
+        nearest_calls,
         bad=[(ValueError, Call([1.0], [[1.0]], 2)), (ValueError, Call([1.0], [[1.0, 2.0]], 1))],
     ),
-    Row(nbt.isin, np.isin, members, KINDS, 0),
+    Row(nbt.isin, np.isin, isin_calls, DTYPES, order=0),
     Row(
         nbt.interp,
         interp,
-        curves,
+        interp_calls,
         bad=[(ValueError, Call(1, [2, 1], [1, 2])), (ValueError, Call(1, [1, 2], [1]))],
     ),
     Row(
@@ -111,35 +112,35 @@ ROWS = [
         lambda x, count=6: np.eye(count)[x],
         lambda make: [Call(np.array([[5, 0], [2, 2]], make.dtype)), Call(make(70) % 3, 4)],
         ("int64", "uint8"),
-        0,
-        [(ValueError, Call([3], 3)), (ValueError, Call([-1])), (TypeError, Call([1.0]))],
+        order=0,
+        bad=[(ValueError, Call([3], 3)), (ValueError, Call([-1])), (TypeError, Call([1.0]))],
     ),
     Row(
         lexsort,
         np.lexsort,
         lambda make: [Call(make(3, 50).round()), Call(make(2, 5, 3).round(), 0)],
         ("float64",),
-        0,
-        [(TypeError, Call([])), (ValueError, Call([[1], [1, 2]]))],
+        order=0,
+        bad=[(TypeError, Call([])), (ValueError, Call([[1], [1, 2]]))],
     ),
     Row(
         rankdata,
         ranks_by_counting,
         lambda make: [
             Call(make(50).round(1)),
-            Call(make.gappy(9, 3).round(), "min", axis=0, nan_policy="omit"),
+            Call(make.with_nans(9, 3).round(), "min", axis=0, nan_policy="omit"),
         ],
         ("float64",),
-        0,
-        [(ValueError, Call([1], "first")), (ValueError, Call(np.array([np.nan]), nan_policy="raise"))],
+        order=0,
+        bad=[(ValueError, Call([1], "first")), (ValueError, Call(np.array([np.nan]), nan_policy="raise"))],
     ),
     Row(
         histogram,
         np.histogram,
-        lambda make: [Call(make(3, 30), 7), Call(make.gappy(40), np.sort(make(5)))],
+        lambda make: [Call(make(3, 30), 7), Call(make.with_nans(40), np.sort(make(5)))],
         ("float64",),
-        0,
-        [
+        order=0,
+        bad=[
             (ValueError, Call(np.array([1, np.inf]))),
             (ValueError, Call([1], 0)),
             (ValueError, Call([1], range=(2, 1))),
@@ -148,8 +149,8 @@ ROWS = [
         ],
     ),
     Row(
-        weighted(histogram),
-        weighted(np.histogram),
+        weighted_density(histogram),
+        weighted_density(np.histogram),
         lambda make: [Call(make(30), make(30))],
         ("float64",),
         domain=(1, 2),
@@ -157,14 +158,14 @@ ROWS = [
     Row(
         digitize,
         np.digitize,
-        lambda make: [Call(make.gappy(30).round(), np.arange(1.0, -2, -1), True)],
+        lambda make: [Call(make.with_nans(30).round(), np.arange(1.0, -2, -1), True)],
         ("float64",),
-        0,
-        [(ValueError, Call([1], np.array([1.0, 3.0, 2.0])))],
+        order=0,
+        bad=[(ValueError, Call([1], np.array([1.0, 3.0, 2.0])))],
     ),
-    Row(nbt.unique_all, distinct, repeats, KINDS, 0),
-    Row(nbt.unique_counts, some_of(0, 3), repeats, KINDS, 0),
-    Row(nbt.unique_inverse, some_of(0, 2), repeats, KINDS, 0),
-    Row(nbt.unique_values, some_of(0), repeats, KINDS, 0),
-    Row(nbt.unique_values, some_of(0), lambda make: [Call(make(3, 4))]),
+    Row(nbt.unique_all, unique_all, unique_calls, DTYPES, order=0),
+    Row(nbt.unique_counts, unique_fields(0, 3), unique_calls, DTYPES, order=0),
+    Row(nbt.unique_inverse, unique_fields(0, 2), unique_calls, DTYPES, order=0),
+    Row(nbt.unique_values, unique_fields(0), unique_calls, DTYPES, order=0),
+    Row(nbt.unique_values, unique_fields(0), lambda make: [Call(make(3, 4))]),
 ]

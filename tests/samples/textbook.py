@@ -12,16 +12,19 @@ JACOBI_SWEEPS = 10
 
 
 def extended(real_result=False):
-    """Compute in extended precision, and round to the arguments' dtype, or to its real part."""
+    """Decorate a function to compute in extended precision, and round to its arguments' dtype.
+
+    With `real_result`, complex arguments give the real dtype of the same precision.
+    """
 
     def decorate(function):
         @functools.wraps(function)
         def run(*arrays, **options):
             dtype = np.result_type(*arrays)
-            found = function(*(a.astype(np.clongdouble) for a in arrays), **options)
+            result = function(*(a.astype(np.clongdouble) for a in arrays), **options)
             if real_result or dtype.kind != "c":
-                return found.real.astype(np.finfo(dtype).dtype)
-            return found.astype(dtype)
+                return result.real.astype(np.finfo(dtype).dtype)
+            return result.astype(dtype)
 
         return run
 
@@ -41,8 +44,8 @@ def _cofactor(a, i, j):
 
 
 def slogdet(a):
-    found = det(a.astype(np.clongdouble if a.dtype.kind == "c" else np.longdouble))
-    return (found / abs(found)).astype(a.dtype), np.log(abs(found)).astype(a.real.dtype)
+    result = det(a.astype(np.clongdouble if a.dtype.kind == "c" else np.longdouble))
+    return (result / abs(result)).astype(a.dtype), np.log(abs(result)).astype(a.real.dtype)
 
 
 @extended()
@@ -95,3 +98,78 @@ def svdvals(a):
 def eigvalsh(a):
     """For a positive definite matrix, by its lower triangle."""
     return svdvals(cholesky(a))[..., ::-1] ** 2
+
+
+def matrix_rank(a):
+    values = svdvals(a)
+    return (values > values[..., :1] * max(a.shape[-2:]) * np.finfo(a.dtype).eps).sum(-1)
+
+
+def cond(a, p=None):
+    """In the spectral norm, or in the Frobenius norm if `p` is "fro"."""
+    values = svdvals(a)
+    if p == "fro":
+        return np.sqrt((values**2).sum(-1) * (values**-2).sum(-1))
+    return values[..., 0] / values[..., -1]
+
+
+# The functions below take one matrix, and no batch of them.
+
+
+def lstsq(a, b):
+    """The normal equations, for a vector `b` and a tall matrix of full rank."""
+    x = pinv(a) @ b
+    return x, (abs(a @ x - b) ** 2).sum(keepdims=True), matrix_rank(a), svdvals(a)
+
+
+@extended()
+def solve_triangular(a, b, trans="N", lower=False, unit_diagonal=False):
+    """Forward or back substitution."""
+    a = np.tril(a) if lower else np.triu(a)
+    if unit_diagonal:
+        np.fill_diagonal(a, 1)
+    a, x = {"N": a, "T": a.T, "C": a.T.conj()}[trans], np.zeros_like(b)
+    is_forward = lower == (trans == "N")
+    for i in range(len(a)) if is_forward else reversed(range(len(a))):
+        x[i] = (b[i] - a[i] @ x) / a[i, i]
+    return x
+
+
+@extended()
+def cho_solve(c, b, lower):
+    factor = np.tril(c) if lower else np.triu(c).T.conj()
+    return solve(factor @ factor.T.conj(), b)
+
+
+def lu_factor(a):
+    """Gaussian elimination with partial pivoting. As in LAPACK, a pivot's size is |real| + |imag|."""
+    lu, pivots = a.astype(np.promote_types(a.dtype, np.longdouble)), np.zeros(len(a), np.int32)
+    for k in range(len(a)):
+        pivots[k] = k + np.argmax(abs(lu[k:, k].real) + abs(lu[k:, k].imag))
+        lu[[k, pivots[k]]] = lu[[pivots[k], k]]
+        lu[k + 1 :, k] /= lu[k, k]
+        lu[k + 1 :, k + 1 :] -= np.outer(lu[k + 1 :, k], lu[k, k + 1 :])
+    return lu.astype(a.dtype), pivots
+
+
+@extended()
+def lu_solve(lu, b, pivots, trans):
+    """Multiply the factors, undo the row swaps, and solve with the matrix that results."""
+    a = (np.tril(lu, -1) + np.eye(len(lu))) @ np.triu(lu)
+    for k in reversed(range(len(a))):
+        a[[k, pivots[k]]] = a[[pivots[k], k]]
+    return solve((a, a.T, a.T.conj())[trans], b)
+
+
+@extended()
+def solve_banded(ab, b, counts):
+    """`counts` has the numbers of lower and upper diagonals, and `a[i, j]` is `ab[upper + i - j, j]`."""
+    (lower, upper), a = counts, np.zeros((len(b), len(b)), ab.dtype)
+    for i, j in np.ndindex(a.shape):
+        if -upper <= i - j <= lower:
+            a[i, j] = ab[upper + i - j, j]
+    return solve(a, b)
+
+
+def solve_tridiagonal(dl, d, du, b):
+    return solve(np.diag(dl, -1) + np.diag(d) + np.diag(du, 1), b)
