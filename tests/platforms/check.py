@@ -1,4 +1,7 @@
-"""A check is a generator of pairs: our result, and NumPy's or SciPy's. A third item is a tolerance."""
+"""A check is a generator that yields our result, the expected one, and optionally a tolerance.
+
+The two must have the same shape and dtype, so round a reference that was computed in float64 with `single`.
+"""
 
 import hashlib
 import re
@@ -35,14 +38,15 @@ def check(*modules):
 
 
 def _compare(ours, expected, tolerance=None):
-    """By default, floats may differ by 32 units in the last place of the largest, or by 1 for halves."""
+    """`tolerance` is relative to the largest expected value, and is 32 times the dtype's eps by default."""
     expected = np.asarray(expected)
     assert ours.shape == expected.shape, f"the shape is {ours.shape}, not {expected.shape}"
-    if ours.dtype.kind in "biu" or tolerance == 0:
+    assert ours.dtype == expected.dtype, f"the dtype is {ours.dtype}, not {expected.dtype}"
+    if expected.dtype.kind in "biu" or tolerance == 0:
         return np.testing.assert_array_equal(ours, expected)
-    tolerance = tolerance or (32 if ours.itemsize > 2 else 1) * float(nbt.finfo(ours.dtype).eps)
+    tolerance = tolerance or 32 * float(np.finfo(expected.dtype).eps)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(ours.astype(expected.dtype), expected, 0, tolerance * largest)
+    np.testing.assert_allclose(ours, expected, 0, tolerance * largest)
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -57,13 +61,19 @@ def wide(x):
     return np.asarray(x).astype(np.float64)
 
 
+def single(x):
+    """Round to float32, or to complex64."""
+    return np.asarray(x).astype(np.complex64 if np.iscomplexobj(x) else np.float32)
+
+
 def with_gradients(function, reference, *arrays):
-    """Yield the pair for the value, and one for each input's directional derivative, by differences."""
+    """Yield the value, and each input's directional derivative against central differences in float64."""
     inputs, exact, step = [nbt.Tensor(x, requires_grad=True) for x in arrays], [*map(wide, arrays)], 1e-6
-    found = function(*inputs)
-    yield found.detach(), reference(*exact)
-    weights = normal(*found.shape, dtype=found.dtype, seed=1)
-    for k, grad in enumerate((found * weights).sum().gradient(*inputs)):
+    result = function(*inputs)
+    yield result.detach(), np.asarray(reference(*exact), np.result_type(*arrays))
+    weights = normal(*result.shape, dtype=result.dtype, seed=1)
+    for k, grad in enumerate((result * weights).sum().gradient(*inputs)):
+        assert (grad.shape, grad.dtype) == (arrays[k].shape, arrays[k].dtype)
         # Biasing the direction toward the gradient keeps the derivative from cancelling to zero.
         direction = normal(*grad.shape, seed=2) + np.sign(wide(grad))
         ends = [reference(*exact[:k], exact[k] + s * direction, *exact[k + 1 :]) for s in (step, -step)]

@@ -22,7 +22,7 @@ def fused_training_step():
     yield from with_gradients(loss, reference, normal(128, 64), normal(64, 48) / 8, normal(48))
 
 
-def _of_the_c_library(u, v, out):
+def _call_c_library(u, v, out):
     """LLVM turns some of these powers into calls of other functions."""
     for i in range(len(u)):
         x, y = u[i], v[i]
@@ -41,8 +41,8 @@ def c_library():
     """Windows has two C runtimes, whose last bits differ."""
     for dtype in (np.float32, np.float64):
         u, ours, expected = np.linspace(-0.9, 0.9, 200, dtype=dtype), *np.zeros((2, 27, 200), dtype)
-        nbt.njit(_of_the_c_library)(u, 2 - u, ours)
-        _of_the_c_library(u, 2 - u, expected)
+        nbt.njit(_call_c_library)(u, 2 - u, ours)
+        _call_c_library(u, 2 - u, expected)
         yield ours, expected
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import nbtensor as nbt
 from nbtensor import Tensor
-from tests.platforms.check import check, normal, wide
+from tests.platforms.check import check, normal, single, wide
 
 X = normal(300, 257)
 
@@ -23,7 +23,7 @@ def _work(x):
 def threads():
     nbt.set_num_threads(1)
     alone = _work(X).numpy()
-    yield alone, np.exp(wide(X)).sum(0)
+    yield alone, single(np.exp(wide(X)).sum(0))
     nbt.set_num_threads(4)
     with ThreadPoolExecutor(3) as pool:
         for total in pool.map(_work, [X] * 12):
@@ -43,7 +43,7 @@ def worker_processes():
             yield pool.submit(_work, Tensor(X)).result(), expected, 0
             if sys.platform != "win32":
                 pool.submit(_fill, table := nbt.to_shared(nbt.zeros((2, 257), nbt.float32))).result()
-                yield table, [np.zeros(257), expected], 0
+                yield table, [np.zeros_like(expected), expected], 0
 
 
 @check()
