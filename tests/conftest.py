@@ -59,7 +59,7 @@ def _restore_settings():
     nbt.set_num_threads(before)
 
 
-def _take(name, monkeypatch):
+def _select_path(name, monkeypatch):
     sizes, threads = PATHS[name]
     for size, value in sizes.items():
         monkeypatch.setattr(tuning, size, value)
@@ -70,18 +70,19 @@ def _take(name, monkeypatch):
 
 @pytest.fixture(params=PATHS)
 def path(request, monkeypatch):
-    """Run the test as small arrays go by default, then on one thread's kernels, then in parallel."""
-    return _take(request.param, monkeypatch)
+    """Run the test on each of `PATHS`: with the default thresholds, on serial kernels, and in parallel."""
+    return _select_path(request.param, monkeypatch)
 
 
 @pytest.fixture
 def parallel(monkeypatch):
-    _take("parallel", monkeypatch)
+    """Send even small arrays through the parallel kernels."""
+    _select_path("parallel", monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def client():
-    """Of two worker processes on loopback."""
+    """A Dask client of two worker processes on loopback."""
     from distributed import Client, LocalCluster
 
     options = {

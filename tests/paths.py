@@ -1,6 +1,6 @@
-"""Settings that steer small test arrays down each path: tuning sizes, and a thread count."""
+"""Settings that send small test arrays down each code path: overrides of `tuning`, and a thread count."""
 
-# Sizes so small that arrays of a few dozen elements meet many tiles, tasks, segments, slabs and buckets.
+# Sizes so small that arrays of a few dozen elements span many tiles, tasks, segments, slabs and buckets.
 MINIATURE = {
     "small_size": 0,
     "task_size": 8,

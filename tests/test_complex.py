@@ -14,17 +14,17 @@ from tests.samples.row import Make
 Z = np.array([1 + 2j, -3 + 0.5j])
 
 
-def squared_size(z):
+def squared_norm(z):
     return (abs(z) ** 2).sum()
 
 
-def test_a_gradient_points_uphill_by_every_route():
+def test_a_gradient_is_the_direction_of_steepest_ascent_however_it_is_taken():
     z = tracked(Z)
     seen = []
     z.register_hook(seen.append)
-    squared_size(z).backward()
-    around = squared_size(nbt.fuse(nbt.conj)(z)).gradient(z)
-    for found in (z.grad, *seen, *around, nbt.fuse(nbt.grad(squared_size))(z.detach())):
+    squared_norm(z).backward()
+    around = squared_norm(nbt.fuse(nbt.conj)(z)).gradient(z)
+    for found in (z.grad, *seen, *around, nbt.fuse(nbt.grad(squared_norm))(z.detach())):
         assert_close(found, 2 * Z)
 
 
@@ -39,7 +39,7 @@ def test_seeds_hooks_and_custom_rules_follow_the_same_convention():
     assert_close(nbt.vjp(scaled, z.detach())[1]((weights, np.ones(2)))[0], expected + 1)
 
     z.register_hook(lambda g: g * 1j)
-    assert_close(squared_size(z).gradient(z)[0], 2j * Z)
+    assert_close(squared_norm(z).gradient(z)[0], 2j * Z)
 
 
 def test_a_complex_loss_is_refused():
@@ -50,7 +50,7 @@ def test_a_complex_loss_is_refused():
 
 
 @pytest.mark.parametrize("sizes", [(1, 3), (3, 1)], ids=["forward", "reverse"])
-def test_a_jacobian_may_be_complex_on_one_side(sizes):
+def test_a_jacobian_may_have_complex_inputs_or_outputs_but_not_both(sizes):
     matrix = Make("complex128", (-1, 1))(*sizes[::-1])
     x = nbt.ones(sizes[0])
     assert_close(nbt.jacobian(lambda x: matrix @ x)(x), matrix)
@@ -61,13 +61,13 @@ def test_a_jacobian_may_be_complex_on_one_side(sizes):
 
 def test_gradcheck_finds_a_missing_conjugate():
     assert nbt.autograd.gradcheck(lambda z, x: nbt.exp(z * x) * z.conj(), Z, 0.5, order=2)
-    turned = nbt.custom_vjp(lambda z: z * 1j)
-    turned.defvjp(lambda z: (z * 1j, None), lambda _, g: (g * 1j,))
+    rotated = nbt.custom_vjp(lambda z: z * 1j)
+    rotated.defvjp(lambda z: (z * 1j, None), lambda _, g: (g * 1j,))
     with pytest.raises(AssertionError, match="gradcheck"):
-        nbt.autograd.gradcheck(turned, Z)
+        nbt.autograd.gradcheck(rotated, Z)
 
 
-def test_the_gradients_of_size_and_angle_are_zero_at_zero():
+def test_the_gradients_of_abs_angle_and_sign_are_zero_at_zero():
     for function in (nbt.abs, nbt.angle, lambda z: nbt.sign(z).real):
         assert_same(nbt.grad(lambda z, f=function: f(z).sum())(nbt.zeros(2, complex)), np.zeros(2, complex))
 
@@ -85,9 +85,9 @@ def with_writes_to_parts(x, y):
 def test_writes_to_the_parts_are_differentiated_and_fuse():
     arrays = [np.array([0.1, 0.5, -0.3]), np.array([1.0, -2.0, 0.7])]
     assert_gradients(with_writes_to_parts, arrays, order=2)
-    plain = nbt.value_and_grad(lambda x, y: (with_writes_to_parts(x, y) ** 2).sum(), (0, 1))
+    eager = nbt.value_and_grad(lambda x, y: (with_writes_to_parts(x, y) ** 2).sum(), (0, 1))
     tensors = [*map(nbt.Tensor, arrays)]
-    assert_alike(nbt.fuse(plain, strict=True)(*tensors), plain(*tensors))
+    assert_alike(nbt.fuse(eager, strict=True)(*tensors), eager(*tensors))
 
 
 @pytest.mark.parametrize("shape", [(2,), (6, 16)], ids=["scalar code", "kernels"])
@@ -103,8 +103,8 @@ def test_a_scan_carries_complex_numbers(shape):
 
     make = Make("complex128", (-1, 1))
     tensors = nbt.Tensor(make(*shape)), nbt.Tensor(make(*shape).real)
-    ours, plain = (nbt.value_and_grad(lambda *xs, c=c: loss(c, *xs), (0, 1)) for c in (nbt, PLAIN))
-    assert_alike(nbt.fuse(ours, strict=True)(*tensors), plain(*tensors), 1024)
+    ours, eager = (nbt.value_and_grad(lambda *xs, c=c: loss(c, *xs), (0, 1)) for c in (nbt, PLAIN))
+    assert_alike(nbt.fuse(ours, strict=True)(*tensors), eager(*tensors), 1024)
 
 
 def test_complex_arithmetic_is_one_kernel():
@@ -120,7 +120,7 @@ def test_complex_arithmetic_is_one_kernel():
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 @pytest.mark.parametrize("name", "abs sign sqrt exp log sin cos tanh asin acos acosh atanh".split())  # noqa: SIM905
-def test_kernels_are_accurate_on_cuts_and_at_the_ends_of_the_range(name, dtype):
+def test_kernels_are_accurate_on_branch_cuts_and_at_the_ends_of_the_range(name, dtype):
     limits = np.finfo(dtype)
     sizes = np.array([0, limits.tiny / 8, 1e-20, 0.3, 0.999, 1, 2, 30, 1e7, 1e19, limits.max], limits.dtype)
     z = np.empty((2 * len(sizes),) * 2, dtype)
@@ -145,7 +145,7 @@ def test_an_optimizer_treats_the_parts_as_two_parameters(is_fused):
 
     def step():
         optimizer.zero_grad()
-        sum(squared_size(w * w - 1j) for w in (z, pairs[0] + 1j * pairs[1])).backward()
+        sum(squared_norm(w * w - 1j) for w in (z, pairs[0] + 1j * pairs[1])).backward()
         optimizer.step()
 
     step = nbt.fuse(step, strict=True) if is_fused else step
@@ -164,7 +164,7 @@ def test_a_saved_complex_tensor_stays_tracked(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 @pytest.mark.parametrize("name", ["fftn", "ifftn", "rfftn", "irfftn"])
-def test_transforms_of_every_radix_along_every_axis(name, dtype, parallel):
+def test_ffts_of_every_radix_and_axis_match_numpy_and_keep_their_input(name, dtype, parallel):
     for shape in [(9, 2), (13, 4), (16, 30), (9, 14, 10), (35, 64), (11, 22)]:
         x = Make(dtype, (-1, 1))(*shape)
         x = x.real if name == "rfftn" else x
@@ -175,12 +175,12 @@ def test_transforms_of_every_radix_along_every_axis(name, dtype, parallel):
             assert_same(given, x)
 
 
-def test_a_large_transform_replays():
+def test_the_gradient_of_a_large_fft_replays():
     x = nbt.Tensor(Make("float64", (-1, 1))(2 * tuning.recorded_fft // 48, 48))
-    plain = nbt.grad(lambda x: abs(nbt.fft.irfft(nbt.fft.rfft(x) ** 2)).sum())
-    fused = nbt.fuse(plain)
+    eager = nbt.grad(lambda x: abs(nbt.fft.irfft(nbt.fft.rfft(x) ** 2)).sum())
+    fused = nbt.fuse(eager)
     fused(x)
-    assert_alike(replayed(fused, x), plain(x))
+    assert_alike(replayed(fused, x), eager(x))
 
 
 def test_strides_need_not_be_whole_elements(path):
@@ -189,15 +189,18 @@ def test_strides_need_not_be_whole_elements(path):
     assert_same(nbt.asarray(z) + z[::-1], z + z[::-1])
 
 
-def test_python_numbers_and_clipping():
+def test_grad_takes_a_python_complex_number():
     assert nbt.grad(lambda z: abs(z) ** 2)(3 + 4j) == pytest.approx(6 + 8j)
+
+
+def test_gradient_clipping_uses_the_norm_of_both_parts():
     w = tracked([3j, 4])
-    squared_size(w).backward()
+    squared_norm(w).backward()
     assert nbt.nn.utils.clip_grad_norm_([w], 1.0).item() == pytest.approx(10)
     np.testing.assert_allclose(w.grad.numpy(), [0.6j, 0.8], 1e-6)
 
 
-def test_an_infinite_part_leaves_the_other_alone():
+def test_nan_to_num_treats_each_part_separately():
     assert nbt.nan_to_num([complex(np.nan, np.inf)], posinf=np.inf).item() == complex(0, np.inf)
 
 
@@ -217,4 +220,4 @@ def test_a_fused_function_writes_to_a_strided_argument_once():
 
 def test_a_real_tensor_gets_a_real_gradient_through_joined_parts():
     x = nbt.Tensor([1.0, 2.0])
-    assert_same(nbt.grad(lambda x: squared_size(from_parts(x, x * x)))(x).round(9), np.array([6.0, 36.0]))
+    assert_same(nbt.grad(lambda x: squared_norm(from_parts(x, x * x)))(x).round(9), np.array([6.0, 36.0]))

@@ -30,7 +30,7 @@ def test_asking_for_a_gpu_says_what_to_install(use):
         use()
 
 
-def test_a_gpu_without_the_extra_says_so(monkeypatch):
+def test_a_gpu_without_its_packages_says_what_to_install(monkeypatch):
     monkeypatch.setattr(driver, "function", lambda name: lambda *arguments: 0)
     with pytest.raises(RuntimeError, match=r"needs no_such_package: run `pip install 'nbtensor\[cuda13\]'`"):
         nbt.ones(2, device="cuda")
@@ -42,7 +42,7 @@ def not_found(*_):
 
 @pytest.fixture
 def searches(monkeypatch):
-    """A GPU and its packages, but for libNVVM. This gives the two modules that look for it."""
+    """Fake a GPU and all its packages except libNVVM, and return the two modules that search for that."""
     quick, full = SimpleNamespace(load_nvidia_dynamic_lib=not_found), SimpleNamespace(libnvvm=not_found)
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", quick)
     monkeypatch.setitem(sys.modules, "nbtensor._runtime.cuda.compiler", full)
@@ -75,13 +75,13 @@ def test_a_gpu_with_an_unknown_release_of_numba_cuda_is_not_available(searches, 
         nbt.ones(2, device="cuda")
 
 
-def test_the_demo_says_it_too_and_shows_no_traceback(capsys):
+def test_the_demo_reports_a_missing_gpu_with_no_traceback(capsys):
     with pytest.raises(SystemExit, match="1"):
         main(["demo", "--device", "cuda"])
     assert capsys.readouterr().err.startswith("nbtensor: device 'cuda' needs an NVIDIA GPU")
 
 
-def test_the_simulator_needs_none_of_that():
+def test_the_simulator_needs_neither_cupy_nor_numba_cuda():
     code = """
         sys.modules["cupy"] = sys.modules["numba_cuda"] = None
         x = nbt.Tensor([1.0, 2.0], device="cuda", requires_grad=True)

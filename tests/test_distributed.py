@@ -17,7 +17,7 @@ from tests.checks import assert_close, assert_same
 RANDOM = np.random.default_rng(0)
 VALUES = RANDOM.normal(size=(96, 32)).astype(np.float32)
 TIED = np.where(RANDOM.random((96, 32)) < 0.05, np.nan, RANDOM.integers(-2, 3, (96, 32))).astype(np.float32)
-UNEVEN = [1, 1, 40, *range(45, 96, 3)]  # an empty shard, and more than one task merges
+UNEVEN = [1, 1, 40, *range(45, 96, 3)]  # gives an empty shard, and needs several tasks to merge
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_chunks_stay_tensors(compute):
     assert_close(found, expected, 100)
 
 
-def test_dask_weighs_tensors_and_sends_them_with_no_copy():
+def test_dask_knows_the_size_of_a_tensor_and_serializes_it_with_no_copy():
     for x in (
         nbt.zeros((500, 100)),
         nbt.zeros((500, 100), nbt.bfloat16).T,
@@ -52,7 +52,7 @@ def test_dask_weighs_tensors_and_sends_them_with_no_copy():
         assert np.shares_memory(*(getattr(y, "codes", y).numpy() for y in (x, back)))
 
 
-def test_workers_take_a_core_each_and_return_tensors(client):
+def test_workers_use_one_thread_each_and_return_tensors(client):
     assert set(client.run(nbt.get_num_threads).values()) == {1}
     assert_same(distributed.as_tensor_chunks(da.ones((4, 2), chunks=2)).sum(0).compute(), [4.0, 4.0])
 
@@ -72,7 +72,7 @@ def test_top_k_keeps_the_order_of_ties_and_nan(client, mode):
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
-def test_nearest(client, metric):
+def test_a_search_over_shards_matches_one_over_the_whole(client, metric):
     corpus = np.concatenate([VALUES[:48]] * 2) if metric == "cosine" else np.nan_to_num(TIED)
     coded = distributed.quantize(da.from_array(VALUES, 30), "int8")
     for shards, whole in (
@@ -179,7 +179,7 @@ def test_chunks_are_rechunked_between_workers(client, dtype):
     assert_same(found, (2 * x).numpy())
 
 
-def test_numpy_chunks_are_rechunked_as_ever(client):
+def test_numpy_chunks_stay_arrays_when_rechunked(client):
     found = client.compute(da.from_array(VALUES, (96, 8)).rechunk((24, 32), method="p2p")).result()
     assert type(found) is np.ndarray
     np.testing.assert_array_equal(found, VALUES)

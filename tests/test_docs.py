@@ -11,16 +11,22 @@ import pytest
 
 import nbtensor as nbt
 from tests.checks import ROOT
+from tools import public_names
 
-MODULES = [
-    module.name
-    for module in pkgutil.walk_packages(nbt.__path__, "nbtensor.")
-    if module.name.count("._runtime.") == 0 or module.name.endswith(("pool", "count"))
-]
+
+def may_have_examples(name):
+    """Parts of `_runtime` import optional packages, so there the source is searched before any import."""
+    if "._runtime." not in name:
+        return True
+    path = ROOT / name.replace(".", "/")
+    return ">>>" in (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text("utf-8")
+
+
+MODULES = [x.name for x in pkgutil.walk_packages(nbt.__path__, "nbtensor.") if may_have_examples(x.name)]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_docstring_examples(client):
+def test_docstring_examples_give_what_they_show(client):
     results = [
         doctest.testmod(importlib.import_module(name), extraglobs={"nbt": nbt, "np": np}) for name in MODULES
     ]
@@ -29,38 +35,20 @@ def test_docstring_examples(client):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_manual_examples(page, client):
+def test_the_manuals_examples_give_what_they_show(page, client):
     text = page.read_text().replace("```", "\n")
     test = doctest.DocTestParser().get_doctest(text, {"nbt": nbt, "np": np}, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        nbt,
-        nbt.autograd,
-        nbt.distributed,
-        nbt.fft,
-        nbt.linalg,
-        nbt.nn,
-        nbt.nn.functional,
-        nbt.nn.init,
-        nbt.nn.utils,
-        nbt.quant,
-        nbt.ragged,
-        nbt.random,
-        nbt.sparse,
-        nbt.special,
-    ],
-    ids=lambda module: module.__name__,
-)
-def test_every_public_function_has_an_example(module):
-    functions = [value for name in module.__all__ if inspect.isfunction(value := getattr(module, name))]
+@pytest.mark.parametrize("name", [name for name in public_names.modules() if ".compat" not in name])
+def test_every_public_function_outside_compat_has_an_example(name):
+    module = importlib.import_module(name)
+    functions = [value for key in module.__all__ if inspect.isfunction(value := getattr(module, key))]
     assert [function.__name__ for function in functions if ">>>" not in (function.__doc__ or "")] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([\w./]+)", page.read_text())
+def test_relative_links_name_files_that_exist(page):
+    targets = re.findall(r"\]\((?!https?:)([\w./-]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -39,12 +39,12 @@ def test_float32_is_the_default_and_every_result_has_an_axis():
         ((-1, 0), True, (6, 4)),
     ],
 )
-def test_reshape_codes(codes, reverse, shape):
+def test_reshape_understands_mxnets_special_sizes(codes, reverse, shape):
     assert_holds(nd.array(CUBE).reshape(codes, reverse=reverse), CUBE.reshape(shape))
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "prod", "max", "min", "nansum", "nanprod"])
-def test_reductions_as_functions_and_methods(name):
+def test_reductions_work_as_functions_and_methods(name):
     x, reference = nd.array(CUBE), getattr(np, name)
     assert_holds(getattr(nd, name)(x, axis=(0, 2), keepdims=True), reference(CUBE, (0, 2), keepdims=True))
     assert_holds(getattr(x, name)(axis=1, exclude=True), reference(CUBE, (0, 2)))
@@ -76,11 +76,11 @@ def test_reductions_as_functions_and_methods(name):
         (lambda x: nd.Activation(x, "softsign"), GRID / (1 + GRID)),
     ],
 )
-def test_ops(call, expected):
+def test_ops_give_the_expected_values(call, expected):
     assert_holds(call(nd.array(GRID)), expected)
 
 
-def test_windows():
+def test_convolution_and_pooling_give_the_expected_values():
     x, full = nd.array(IMAGE), {"kernel": (2, 2), "stride": (2, 2), "pooling_convention": "full"}
     assert_holds(
         nd.Convolution(x, nd.ones((1, 1, 2, 2)), kernel=(2, 2), no_bias=True), [[[[8, 12], [20, 24]]]]
@@ -90,7 +90,7 @@ def test_windows():
     assert_holds(nd.Pooling(x, pool_type="sum", global_pool=True), [[[[36]]]])
 
 
-def test_what_shares_memory():
+def test_rows_reshapes_and_exports_share_memory_but_columns_and_transposes_copy():
     x = nd.array(GRID)
     x[1][:] = 7
     x.reshape((-1,))[0] = 8
@@ -103,7 +103,7 @@ def test_what_shares_memory():
     assert_same(tensor, np.ones(2, np.float32))
 
 
-def test_pickles_and_contexts():
+def test_an_array_takes_the_current_context_and_survives_pickling():
     with mx.cpu(1):
         x = nd.array(GRID)
     assert x.context == mx.cpu(1) and x.as_in_context(mx.cpu(1)) is x
@@ -229,7 +229,7 @@ def test_huge_indices_clip_to_the_last():
         (lambda x: nd.zeros(2, stype="csr"), "sparse"),
     ],
 )
-def test_mistakes_are_named(call, message):
+def test_errors_say_which_argument_is_wrong(call, message):
     with pytest.raises((TypeError, mx.MXNetError), match=message):
         call(nd.arange(3))
 
@@ -275,7 +275,7 @@ def test_grad_needs_variables_that_the_heads_came_from():
         (lambda x: nd.maximum(x, 0) * nd.abs(x) + nd.clip(x, -3, 0) ** 2, [2, 2]),
     ],
 )
-def test_a_taped_gradient_has_its_own(function, second):
+def test_create_graph_gives_second_derivatives(function, second):
     x = leaf([1, -2])
     with autograd.record():
         (slope,) = autograd.grad(function(x), [x], create_graph=True)
@@ -318,7 +318,7 @@ def test_a_function_has_the_derivative_that_it_is_given(train_mode):
     assert_holds(scale.grad, [train_mode] * 2)
 
 
-def test_an_unused_result_of_a_function_has_a_zero_gradient_and_there_is_no_second():
+def test_a_function_gets_zeros_for_an_unused_result_and_has_no_second_derivative():
     x = leaf([1, 2])
     with autograd.record():
         (slope,) = autograd.grad(Clipped()(x * x, nd.ones(2))[0], x, create_graph=True)
@@ -369,6 +369,8 @@ def test_uniform_draws_from_the_seeded_stream():
     first = nd.uniform(2, 3, shape=(4, 5))
     mx.random.seed(3)
     assert_holds(first, nd.random.uniform(2, 3, (4, 5)).asnumpy())
+    values = first.asnumpy()
+    assert values.min() >= 2 and values.max() < 3 and len(np.unique(values)) == 20
 
 
 def test_from_numpy_takes_over_the_memory():

@@ -33,8 +33,8 @@ NOT_COMPARED = re.compile(
 )
 
 
-def evaluated(code, library):
-    """The value of an expression, or else `x` after the statements."""
+def evaluate(code, library):
+    """Run `code` with `library`, and return the value of an expression, or else `x` after the statements."""
     scope = {name: library.asarray(array.copy()) for name, array in ARRAYS.items()}
     model = library.nn.Sequential(library.nn.Linear(3, 2))
     model.load_state_dict({"0.weight": scope["y"], "0.bias": scope["x"][:, 0]})
@@ -48,12 +48,12 @@ def evaluated(code, library):
     return scope["x"]
 
 
-def described(value):
-    """The values and dtypes, in a form that both libraries share."""
+def values_and_dtypes(value):
+    """Return pairs of values and a dtype's name, in a form that both libraries share."""
     if isinstance(value, tuple | list):
-        return [pair for item in value for pair in described(item)]
+        return [pair for item in value for pair in values_and_dtypes(item)]
     if hasattr(value, "state_dict"):
-        return described(list(value.state_dict().values()))
+        return values_and_dtypes(list(value.state_dict().values()))
     if not hasattr(value, "dtype"):
         return [(np.array(value or 0), type(value).__name__)]
     return [(np.array(value.tolist()), str(value.dtype).removeprefix("torch."))]
@@ -62,13 +62,13 @@ def described(value):
 @pytest.mark.parametrize("theirs", SPELLINGS)
 def test_each_spelling_raises_an_error_with_ours(theirs):
     with pytest.raises((AttributeError, TypeError, ValueError)) as caught:
-        evaluated(theirs, nbt)
+        evaluate(theirs, nbt)
     assert f"`{SPELLINGS[theirs]}`" in str(caught.value)
 
 
 @pytest.mark.parametrize("theirs", sorted(SPELLINGS.keys() - NEEDS_A_GPU))
 def test_each_suggestion_runs(theirs):
-    assert evaluated(SPELLINGS[theirs], nbt) is not None or "register_module" in theirs
+    assert evaluate(SPELLINGS[theirs], nbt) is not None or "register_module" in theirs
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,9 @@ def test_each_suggestion_runs(theirs):
 )
 def test_each_suggestion_gives_what_pytorch_does(theirs):
     torch, ours = pytest.importorskip("torch"), SPELLINGS[theirs]
-    pairs = zip(described(evaluated(ours, nbt)), described(evaluated(theirs, torch)), strict=True)
+    pairs = zip(
+        values_and_dtypes(evaluate(ours, nbt)), values_and_dtypes(evaluate(theirs, torch)), strict=True
+    )
     for (got, dtype), (expected, wanted) in pairs:
         assert (got.shape, dtype) == (expected.shape, wanted)
         if not UNPREDICTABLE.search(ours):
@@ -100,7 +102,7 @@ def public_callables():
 @pytest.mark.parametrize(
     ("ours", "theirs"), [("axis", "dim"), ("keepdims", "keepdim"), ("start_axis", "start_dim")]
 )
-def test_every_public_call_names_its_keyword(ours, theirs):
+def test_every_public_call_suggests_our_keyword_for_pytorchs(ours, theirs):
     signatures = {value: inspect.signature(value).parameters for value in public_callables().values()}
     calls = [(value, parameters) for value, parameters in signatures.items() if ours in parameters]
     assert calls
@@ -152,12 +154,12 @@ def test_every_keyword_that_is_suggested_exists():
         ("F.nothing", AttributeError, "module 'nbtensor.nn.functional' has no attribute 'nothing'"),
     ],
 )
-def test_messages(code, error, ending):
+def test_an_error_ends_with_advice_only_for_a_pytorch_spelling(code, error, ending):
     with pytest.raises(error, match=re.escape(ending) + "$"):
-        evaluated(code, nbt)
+        evaluate(code, nbt)
 
 
-def test_the_names_stay_absent():
+def test_pytorchs_names_are_invisible_to_introspection():
     @typing.runtime_checkable
     class Torchlike(typing.Protocol):
         def unsqueeze(self): ...
@@ -172,7 +174,7 @@ def test_the_names_stay_absent():
         from nbtensor import cat  # noqa: F401
 
 
-def test_other_attributes_are_found_as_quickly_as_ever():
+def test_tensor_and_module_have_no_getattr_or_metaclass():
     """A `__getattr__` or a metaclass would slow down every op."""
     for kind in (nbt.Tensor, nn.Module):
         assert type(kind) is type

@@ -1,3 +1,5 @@
+"""`nbt.random` draws from NumPy's generators, so these tests check the wrapper, not the distributions."""
+
 import copy
 import json
 import pickle
@@ -35,7 +37,7 @@ def test_a_seed_gives_numpys_numbers(name, arguments):
 
 
 @pytest.mark.parametrize("seed", [0, np.random.MT19937(0)])
-def test_the_state_can_be_saved_and_taken_up_again(seed):
+def test_the_state_can_be_saved_and_restored(seed):
     random = nbt.random.Generator(seed)
     random.random(3, nbt.float32)
     saved, clones = json.dumps(random.state), [copy.copy(random), pickle.loads(pickle.dumps(random))]

@@ -15,7 +15,7 @@ from tests.fusion.replays import assert_alike, replayed
 
 
 def scrambled(rows=4, columns=5, count=9, dtype=np.float64, index=np.int32):
-    """Unsorted, with duplicates, and with rows of very different lengths."""
+    """Return a CSR matrix with unsorted indices, duplicates, and rows of very different lengths."""
     random = np.random.default_rng(0)
     indptr = np.searchsorted(np.sort(random.random(count) ** 2 * rows), np.arange(rows + 1))
     places = random.integers(columns, size=count).astype(index), indptr.astype(index)
@@ -45,7 +45,7 @@ def test_memory_is_shared_and_later_values_are_seen(index):
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "dia", "lil", "dok", "bsr"])
-def test_every_format_goes_in_and_comes_back(form):
+def test_every_scipy_format_makes_a_round_trip(form):
     dense = scrambled().toarray()
     a = sparse.asarray(scipy.sparse.csr_matrix(dense).asformat(form))
     assert_same(a.toarray(), dense)
@@ -115,6 +115,7 @@ def test_bad_arguments_are_refused():
             call()
 
 
+# Each is the array to damage (0 for indices, 1 for indptr), a position in it, and the bad value.
 DAMAGE = [(0, 7, 6), (0, 0, -1), (0, 15, 2**31 - 1), (1, 0, 1), (1, 3, -(2**31)), (1, 2, 99), (1, 6, 15)]
 USES = [
     lambda a, x: a @ x,
@@ -126,7 +127,7 @@ USES = [
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("at_end", [False, True])
-def test_a_damaged_pattern_raises_plainly_and_in_a_replay(use, at_end, parallel):
+def test_a_damaged_pattern_raises_eagerly_and_in_a_replay(use, at_end, parallel):
     matrix, fused, x = stencil(), nbt.fuse(use, strict=True), nbt.asarray(guarded(numbers(6), at_end))
     data, *pattern = (guarded(x, at_end) for x in (matrix.data, matrix.indices, matrix.indptr))
     a = sparse.csr_array((data, *pattern), (6, 6))
@@ -242,7 +243,7 @@ def test_one_factorization_serves_gradients_and_later_solves_until_the_values_ch
     assert_close(sparse.solve(a, b), np.linalg.solve(matrix.toarray(), b))
 
 
-def test_solve_leaves_scipy_s_arrays_alone_and_adds_duplicates():
+def test_solve_leaves_scipys_indices_alone_and_adds_duplicates():
     matrix, b = scrambled(4, 4, 30, np.int64, np.int64), numbers(2, 4, 3)
     indices = matrix.indices.copy()
     assert_close(sparse.solve(matrix, b), np.linalg.solve(matrix.toarray(), b), 1e3)

@@ -1,3 +1,5 @@
+"""`Tensor` itself: construction, dtypes, devices, operators and Python's protocols."""
+
 import copy
 import operator
 import pickle
@@ -20,6 +22,7 @@ DTYPES = [
     "uint16",
     "uint32",
     "uint64",
+    "float16",
     "float32",
     "float64",
 ]
@@ -75,7 +78,7 @@ def test_what_is_not_a_supported_number_is_refused(data):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_dtype_casts_computes_and_sorts(dtype, parallel):
+def test_each_of_numpys_real_dtypes_casts_computes_and_sorts(dtype, parallel):
     array = np.random.default_rng(0).integers(0, 100, 99).astype(dtype)
     assert_same(nbt.astype(array.astype(float), dtype), array)
     assert_same(nbt.asarray(array) * array, array * array)
@@ -89,14 +92,14 @@ def test_operators_take_arrays_and_lists_on_either_side(name):
         assert_same(op(left, right), op(a, b))
 
 
-def test_python_numbers_adapt_and_numpy_scalars_do_not():
+def test_python_numbers_promote_weakly_and_numpy_scalars_do_not():
     x = nbt.ones(1, nbt.float32)
     assert [(x * y).dtype for y in (2, 2.5, True, np.float64(2))] == [nbt.float32] * 3 + [nbt.float64]
     assert (np.float32(2) * x).dtype == nbt.float32
     assert (nbt.ones(1, nbt.int8) * 2.5).dtype == nbt.float64
 
 
-def test_foreign_operands_are_declined():
+def test_an_operand_of_an_unknown_type_gets_pythons_default_behaviour():
     assert (nbt.ones(1) == None) is False  # noqa: E711
     with pytest.raises(TypeError, match="unsupported operand"):
         nbt.ones(1) + object()
@@ -111,7 +114,7 @@ def test_devices_are_labels_that_do_not_mix():
         x.to("tpu")
 
 
-def test_python_protocols():
+def test_a_tensor_works_with_pythons_builtins():
     x = Tensor([[1, 2], [3, 4]])
     assert (len(x), [row.tolist() for row in x], 3 in x, 7 in x) == (2, [[1, 2], [3, 4]], True, False)
     assert (int(x[0, 1]), float(x[0, 1]), "abc"[x[0, 0]], f"{x.mean():.2f}") == (2, 2.0, "b", "2.50")
@@ -122,7 +125,7 @@ def test_python_protocols():
         iter(x[0, 0])
 
 
-def test_repr():
+def test_repr_shows_the_dtype_and_shape_where_the_values_do_not():
     assert repr(tracked([[1, 2], [3, 4]], nbt.float32)) == (
         "Tensor([[1., 2.],\n        [3., 4.]], dtype=float32, requires_grad=True)"
     )
@@ -143,7 +146,7 @@ def test_clones_keep_values_and_attributes_but_not_memory(clone):
 
 
 def test_tools_that_probe_every_module_get_attribute_errors():
-    """`torch.compile` is one."""
+    """`torch.compile` is such a tool."""
     nbt.fuse(nbt.exp)(nbt.ones(1))
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("nbtensor")]
     assert [module for module in modules if hasattr(module, "torch")] == []

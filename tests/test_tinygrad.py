@@ -1,3 +1,5 @@
+"""The tinygrad dialect, against cases that are worked out here."""
+
 import numpy as np
 import pytest
 
@@ -16,7 +18,7 @@ def test_python_numbers_are_32_bit_and_only_floats_are_tracked():
     assert [x.requires_grad for x in made] == [True, False, True, True, False]
 
 
-def test_gradients_come_without_asking_and_nest():
+def test_gradients_need_no_requires_grad_and_can_be_nested():
     x = Tensor([[1.0, 2]])
     (slope,) = (x**3 @ Tensor.ones(2, 1)).sum().gradient(x)
     assert (slope.tolist(), slope.sum().gradient(x)[0].tolist()) == ([[3, 12]], [[6, 12]])
@@ -71,7 +73,7 @@ def test_a_training_loop_converges():
         (lambda x, i: x[x > 7], lambda x, i: x[x > 7]),
     ],
 )
-def test_integers_apply_before_tensors_pick(index, in_numpy):
+def test_integer_indices_apply_before_tensor_indices(index, in_numpy):
     values = np.arange(120.0).reshape(2, 3, 4, 5)
     x, expected = Tensor(values), in_numpy(values, [0, 1])
     picked = index(x, Tensor([0, 1]))

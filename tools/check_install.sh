@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Usage: tools/check_install.sh PYTHON
+# Installs a wheel, and then the last commit by its git URL, and runs the demo of each outside the checkout.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)

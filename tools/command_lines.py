@@ -18,13 +18,13 @@ def lines(parser: argparse.ArgumentParser, command: str = "") -> Iterator[str]:
     groups = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
     arguments = [action for action in parser._actions if action not in groups]
     positionals = [action for action in arguments if not action.option_strings]
-    required = {action: next(_uses(action)) for action in arguments if action.required}
+    required = {action: next(_usages(action)) for action in arguments if action.required}
     if not any(group.required for group in groups):
         yield " ".join([command, *required.values()])
     for action in arguments:
-        for use in _uses(action):
+        for usage in _usages(action):
             if action.option_strings or action.choices or not action.required:
-                yield " ".join([command, *(required | {action: use}).values()])
+                yield " ".join([command, *(required | {action: usage}).values()])
         if action in positionals:
             yield f"{command}: argument {positionals.index(action) + 1} is {_label(action)}"
         for name in action.option_strings or [_label(action)]:
@@ -41,7 +41,7 @@ def breaks(line: str, parser: argparse.ArgumentParser) -> Iterator[str]:
     """Yield the reason why `line` no longer holds, if there is one. The command is parsed but not run."""
     if ": " in line:
         if line not in lines(parser):
-            yield "this is no longer so"
+            yield "the parser no longer does this"
         return
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
         try:
@@ -53,7 +53,7 @@ def breaks(line: str, parser: argparse.ArgumentParser) -> Iterator[str]:
         yield errors.getvalue().splitlines()[-1]
 
 
-def _uses(action: argparse.Action) -> Iterator[str]:
+def _usages(action: argparse.Action) -> Iterator[str]:
     """Yield each spelling of an argument, with each choice or each sample value that its type accepts."""
     if action.nargs == 0:
         yield from action.option_strings
@@ -65,14 +65,14 @@ def _uses(action: argparse.Action) -> Iterator[str]:
 
 
 def _samples(action: argparse.Action) -> list[str]:
-    taken = []
+    accepted = []
     for sample in SAMPLES:
         with contextlib.suppress(ValueError, argparse.ArgumentTypeError):
             action.type(sample)
-            taken.append(sample)
-    if not taken:
+            accepted.append(sample)
+    if not accepted:
         raise ValueError(f"{action.dest} takes none of {SAMPLES}; add a value that it takes to SAMPLES")
-    return taken
+    return accepted
 
 
 def _label(action: argparse.Action) -> str:

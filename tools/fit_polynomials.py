@@ -103,7 +103,7 @@ def bessel_fits(n: int) -> list[tuple[str, str, Curve, tuple[float, float], tupl
     ]
 
 
-# name, what it approximates, the function, its interval, and the degrees for float32 and float64
+# Each fit has a name, a description, the function, its interval, and the degrees for float32 and float64.
 FITS = [
     ("EXP", "(exp(r) - 1 - r) / r**2", lambda r: mp.hyp1f1(1, 3, r) / 2, (-LN2 / 2, LN2 / 2), (4, 10)),
     (

@@ -115,27 +115,27 @@ def namesakes(names: list[str]) -> list[str]:
     return [name for name, home in zip(own, homes, strict=True) if name.rpartition(".")[2] in home.__all__]
 
 
-def row(names: list[str], found: str) -> str:
+def row(names: list[str], label: str) -> str:
     ours = TABLE.get(operator.attrgetter(names[0])(np))
     numpy_may_run_it = ours is None or hasattr(ours, "defers")
-    star = "*" if found != PASSED and numpy_may_run_it else ""
-    return f"| {_listed(names)} | {found}{star} | {_listed(namesakes(names))} |"
+    star = "*" if label != PASSED and numpy_may_run_it else ""
+    return f"| {_code_list(names)} | {label}{star} | {_code_list(namesakes(names))} |"
 
 
-def _listed(names: list[str]) -> str:
+def _code_list(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
 def page() -> str:
     statuses = [(names, status(names)) for names in synonyms()]
-    totals = Counter(found for _, found in statuses)
+    totals = Counter(label for _, label in statuses)
     rest = [name for name, function in functions() if not dispatches(function)]
     twins = namesakes(rest)
     return TEXT.format(
-        *(totals[found] for found in (DIFFERENTIABLE, NATIVE, PASSED)),
+        *(totals[label] for label in (DIFFERENTIABLE, NATIVE, PASSED)),
         rows="\n".join(row(*pair) for pair in statuses),
-        twins=textwrap.fill(_listed(twins), 110),
-        others=textwrap.fill(_listed([name for name in rest if name not in twins]), 110),
+        twins=textwrap.fill(_code_list(twins), 110),
+        others=textwrap.fill(_code_list([name for name in rest if name not in twins]), 110),
     )
 
 

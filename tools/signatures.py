@@ -22,19 +22,21 @@ class Signature(NamedTuple):
 def parse(text: str) -> Signature:
     """Read what `inspect.Signature` prints. A default such as `<class 'int'>` is taken as a string."""
     source = re.sub(r"(?<==)<[^<>]*>", lambda match: repr(match[0]), text)
-    found = ast.parse(f"def f{source}: ...").body[0].args
-    positional = found.posonlyargs + found.args
-    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
+    arguments = ast.parse(f"def f{source}: ...").body[0].args
+    positional = arguments.posonlyargs + arguments.args
+    defaults = (
+        [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults + arguments.kw_defaults
+    )
     named = [
         Parameter(
             argument.arg,
             k if k < len(positional) else None,
-            k >= len(found.posonlyargs),
+            k >= len(arguments.posonlyargs),
             default and ast.unparse(default),
         )
-        for k, (argument, default) in enumerate(zip(positional + found.kwonlyargs, defaults, strict=True))
+        for k, (argument, default) in enumerate(zip(positional + arguments.kwonlyargs, defaults, strict=True))
     ]
-    return Signature(named, bool(found.vararg), bool(found.kwarg))
+    return Signature(named, bool(arguments.vararg), bool(arguments.kwarg))
 
 
 def breaks(old_text: str, new_text: str) -> Iterator[str]:
@@ -45,13 +47,13 @@ def breaks(old_text: str, new_text: str) -> Iterator[str]:
     old, new = parse(old_text), parse(new_text)
     by_name = {parameter.name: parameter for parameter in new.named}
     by_position = {parameter.position: parameter for parameter in new.named}
-    kept = []
+    matched = []
     for before in old.named:
         after = by_name.get(before.name) or (None if before.by_keyword else by_position.get(before.position))
-        if after is None or after in kept:
+        if after is None or after in matched:
             yield f"{before.name} is gone"
             continue
-        kept.append(after)
+        matched.append(after)
         if before.position not in (None, after.position):
             yield f"{before.name} is no longer argument {before.position + 1}"
         if before.by_keyword and not after.by_keyword:
@@ -61,7 +63,7 @@ def breaks(old_text: str, new_text: str) -> Iterator[str]:
         if before.default not in (None, after.default):
             yield f"{before.name} no longer defaults to {before.default}"
     for after in new.named:
-        if after not in kept and after.default is None:
+        if after not in matched and after.default is None:
             yield f"{after.name} is new and has no default"
     if old.var_positional and not (new.var_positional and _positions(new) == _positions(old)):
         yield "*args no longer takes the same arguments"

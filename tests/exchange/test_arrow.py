@@ -72,7 +72,7 @@ def test_tensors_are_columns_of_a_table():
             assert_same(nbt.asarray(table[name]), x)
 
 
-def test_arrows_own_tensor_type_comes_in():
+def test_arrows_fixed_shape_tensors_are_imported():
     assert_same(nbt.asarray(pa.FixedShapeTensorArray.from_numpy_ndarray(CUBE)[1:]), CUBE[1:])
 
 
@@ -86,7 +86,7 @@ def test_arrows_own_tensor_type_comes_in():
         pd.Series([1, None], dtype="Int64"),
     ],
 )
-def test_what_converts_itself_to_numbers_is_taken_as_numpy_takes_it(source):
+def test_objects_with_an_array_method_convert_as_in_numpy(source):
     assert_same(nbt.asarray(source), np.asarray(source))
 
 
@@ -113,7 +113,7 @@ def test_nulls_outside_a_slice_do_not_matter():
         (pd.Series([1, "a"]), "cannot make a tensor of numbers"),
     ],
 )
-def test_what_is_not_numbers_is_refused_with_the_cause(source, match):
+def test_nulls_and_unsupported_types_are_refused_with_the_cause(source, match):
     with pytest.raises(TypeError, match=f"asarray: .*{match}"):
         nbt.asarray(source)
 
@@ -133,7 +133,7 @@ def test_what_arrow_cannot_hold_is_refused(x, error, match):
             column(x)
 
 
-def test_without_pyarrow_polars_comes_in_and_the_way_out_says_what_to_install():
+def test_without_pyarrow_import_from_polars_works_and_export_says_what_to_install():
     code = """
         assert "pyarrow" not in sys.modules
         sys.modules["pyarrow"] = None

@@ -10,46 +10,46 @@ from tests.checks import assert_close, assert_same, run_python, tracked
 
 DATA = np.random.default_rng(0).normal(size=(30, 4))
 
-# SciPy reads its switch once, as it is imported.
+# SciPy reads SCIPY_ARRAY_API once, as it is imported.
 PRELUDE = """
         data = np.random.default_rng(0).normal(size=(30, 4))
 
-        def same(call):
+        def compare(call):
             ours, theirs = call(nbt.asarray(data)), call(data)
             assert isinstance(ours, nbt.Tensor), type(ours)
             np.testing.assert_allclose(ours.numpy(), theirs, atol=1e-9)
 """
 
 
-def test_scipy():
+def test_scipy_returns_tensors_with_the_values_it_gives_for_arrays():
     code = """
         from scipy import fft, integrate, special, stats
         from scipy.cluster import vq
 
-        same(lambda x: special.logsumexp(x, axis=0))
-        same(special.erf)
-        same(lambda x: special.softmax(x, axis=1))
-        same(fft.rfft)
-        same(stats.zscore)
-        same(stats.skew)
-        same(lambda x: stats.ttest_ind(x[:, 0], x[:, 1]).pvalue)
-        same(integrate.trapezoid)
-        same(vq.whiten)
+        compare(lambda x: special.logsumexp(x, axis=0))
+        compare(special.erf)
+        compare(lambda x: special.softmax(x, axis=1))
+        compare(fft.rfft)
+        compare(stats.zscore)
+        compare(stats.skew)
+        compare(lambda x: stats.ttest_ind(x[:, 0], x[:, 1]).pvalue)
+        compare(integrate.trapezoid)
+        compare(vq.whiten)
         print("done")
     """
     assert run_python(PRELUDE + code, SCIPY_ARRAY_API=1) == "done"
 
 
-def test_scikit_learn():
+def test_scikit_learn_returns_tensors_with_the_values_it_gives_for_arrays():
     code = """
         import sklearn
         from sklearn.decomposition import PCA
         from sklearn.linear_model import Ridge
 
         sklearn.set_config(array_api_dispatch=True)
-        same(lambda x: PCA(2, svd_solver="full").fit_transform(x))
-        same(lambda x: PCA(2, svd_solver="covariance_eigh").fit(x).components_)
-        same(lambda x: Ridge(solver="svd").fit(x[:, 1:], x[:, 0]).predict(x[:, 1:]))
+        compare(lambda x: PCA(2, svd_solver="full").fit_transform(x))
+        compare(lambda x: PCA(2, svd_solver="covariance_eigh").fit(x).components_)
+        compare(lambda x: Ridge(solver="svd").fit(x[:, 1:], x[:, 0]).predict(x[:, 1:]))
         print("done")
     """
     assert run_python(PRELUDE + code, SCIPY_ARRAY_API=1) == "done"
@@ -71,7 +71,7 @@ def test_scikit_learn():
         lambda a: a.dot(a.isel(t=0, drop=True)),
     ],
 )
-def test_xarray(call):
+def test_xarray_keeps_its_data_a_tracked_tensor(call):
     ours, theirs = (
         call(xarray.DataArray(data, {"t": range(30)}, ("t", "x"))) for data in (tracked(DATA), DATA)
     )
@@ -79,7 +79,7 @@ def test_xarray(call):
     assert_close(ours.data, theirs.data)
 
 
-def test_einops():
+def test_einops_rearranges_and_reduces_with_gradients():
     x = tracked(DATA)
     pooled = einops.reduce(einops.rearrange(x, "(a b) c -> c a b", b=5), "c a b -> a c", "mean")
     assert_close(pooled, DATA.reshape(6, 5, 4).mean(1))

@@ -69,7 +69,7 @@ def test_a_write_through_an_out_of_band_copy_corrupts_no_gradient():
 @pytest.mark.parametrize(
     "clone", [copy.copy, copy.deepcopy, *(lambda x, n=n: pickle.loads(pickle.dumps(x, n)) for n in (2, 4, 5))]
 )
-def test_clones_of_any_layout_can_be_written_apart(clone):
+def test_a_clone_of_a_strided_view_has_its_own_memory(clone):
     x = nbt.arange(6, dtype=nbt.float32).reshape(2, 3)[:, ::-2]
     y = clone(x)
     y[0] = 9
@@ -114,7 +114,5 @@ def test_a_variable_in_compiled_code_may_hold_a_tensor_and_then_an_array():
             x = x * 2
         return x
 
-    assert [grown(x, times).tolist() for x in (nbt.ones(1), tracked([1.0])) for times in (0, 2)] == [
-        [1],
-        [4],
-    ] * 2
+    for x in (nbt.ones(1), tracked([1.0])):
+        assert (grown(x, 0).tolist(), grown(x, 2).tolist()) == ([1], [4])

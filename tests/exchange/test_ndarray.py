@@ -1,4 +1,4 @@
-"""A tensor has an ndarray's common attributes and methods, and is made from lists as one is."""
+"""A tensor has an ndarray's common attributes and methods, and can be made from nested lists."""
 
 import numpy as np
 import pytest
@@ -87,7 +87,7 @@ def test_methods_fuse_and_batch():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("order", "CFAK")
-def test_orders_are_numpys(layout, order):
+def test_the_order_option_means_what_it_does_in_numpy(layout, order):
     theirs, ours = layout(X), layout(nbt.asarray(X))
     assert_same(ours.ravel(order), theirs.ravel(order))
     assert ours.tobytes(order) == theirs.tobytes(order)
@@ -164,8 +164,11 @@ def test_a_view_as_another_dtype_shares_bytes_but_corrupts_no_gradient():
     assert_same(nbt.Tensor([1 + 2j]).view(float), [1.0, 2])
 
 
-def test_python_takes_a_0d_tensor_as_a_number():
+def test_the_builtin_round_takes_a_0d_tensor():
     assert (round(nbt.Tensor(2.5)), round(nbt.Tensor(2.567), 1).item()) == (2, 2.6)
+
+
+def test_an_object_that_is_not_a_number_is_never_in_a_tensor():
     assert None not in nbt.ones(1) and "one" not in nbt.ones(1)
 
 

@@ -1,3 +1,5 @@
+"""NumPy's functions and SciPy's ufuncs, called on tensors."""
+
 import collections
 
 import numpy as np
@@ -59,7 +61,7 @@ def test_numpys_functions_give_tensors_and_keep_the_graph(call):
         lambda x: np.var(x, 0, mean=MATRIX[:1]),
     ],
 )
-def test_what_we_lack_works_untracked_and_raises_tracked(call):
+def test_an_unsupported_call_falls_back_to_numpy_unless_it_would_drop_a_gradient(call):
     x = tracked(MATRIX)
     with pytest.raises(TypeError, match="would drop the gradient"):
         call(x)
@@ -68,14 +70,10 @@ def test_what_we_lack_works_untracked_and_raises_tracked(call):
     assert_same(found, call(MATRIX))
 
 
-def test_questions_that_carry_no_gradient_are_answered_on_tracked_tensors():
+def test_functions_with_no_gradient_accept_tracked_tensors():
     x = tracked(MATRIX)
-    assert (np.shape(x), np.size(x, 0), np.array_equal(x, MATRIX), np.allclose(x, 0)) == (
-        (3, 3),
-        3,
-        True,
-        False,
-    )
+    assert (np.shape(x), np.size(x, 0)) == ((3, 3), 3)
+    assert np.array_equal(x, MATRIX) and not np.allclose(x, 0)
     assert_same(np.argpartition(x, 1), np.argpartition(MATRIX, 1))
 
 
@@ -92,7 +90,7 @@ def test_a_tracked_value_is_never_written_into_an_array():
     assert type(array) is np.ndarray and array.tolist() == [1, 1, 1]
 
 
-def test_errors_in_a_function_that_we_have_stay_errors():
+def test_an_error_in_a_supported_function_does_not_fall_back_to_numpy():
     with pytest.raises(ValueError, match="broadcast"):
         np.add(tracked([1.0, 2]), np.ones(3))
     with pytest.raises(ValueError, match="cpu:1"):
@@ -104,13 +102,13 @@ def test_out_may_be_a_tensor():
     assert np.multiply([1, 2], 2.0, out=out) is out and out.tolist() == [2, 4]
 
 
-def test_a_view_that_numpy_made_records_writes():
+def test_a_write_through_the_view_that_np_flipud_returns_is_differentiated():
     x, base = tracked([1.0, 2]), nbt.zeros(2)
     np.flipud(base)[...] = x * [3, 5]
     assert base[0].gradient(x)[0].tolist() == [0, 5]
 
 
-def test_odd_containers_and_outs_reach_numpy():
+def test_deques_and_partial_outs_work_and_out_cannot_drop_a_gradient():
     x, whole = nbt.Tensor([1.5]), nbt.zeros(1)
     assert np.dstack(collections.deque([x, x])).shape == (1, 1, 2)
     assert [part.tolist() for part in np.modf(x, out=(None, whole))] == [[0.5], [1]]
@@ -130,7 +128,7 @@ def test_odd_containers_and_outs_reach_numpy():
         lambda x: scipy.special.gamma(x[2]),
     ],
 )
-def test_untracked_tensors_get_numpys_scalars_where_numpy_serves_them(call):
+def test_a_call_that_falls_back_to_numpy_returns_numpys_scalar(call):
     array = np.array([1.0, 2.0, 4.0])
     found = call(nbt.asarray(array))
     assert (type(found), found) == (type(call(array)), call(array))

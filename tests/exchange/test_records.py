@@ -39,7 +39,7 @@ def test_an_expression_costs_as_much_as_its_most_expensive_part(expression, leve
     assert expression_cost(expression) == (level, divides, vectorizes)
 
 
-def test_every_ufunc_that_has_a_namesake_dispatches():
+def test_every_ufunc_whose_name_we_export_dispatches_to_our_op():
     ufuncs = [vars(np)[name] for name in nbt.__all__ if isinstance(vars(np).get(name), np.ufunc)]
     assert [ufunc for ufunc in ufuncs if ufunc not in TABLE] == []
     assert np.save not in TABLE

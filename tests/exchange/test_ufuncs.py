@@ -10,7 +10,7 @@ from tests.exchange.transformed import assert_as_numpy, assert_transforms
 X = np.random.default_rng(0).uniform(0.5, 2, (5, 3))
 MASK = np.array([[1, 0, 0], [1, 1, 0], [0, 1, 0], [1, 0, 0], [1, 1, 0]], bool)
 ASSOCIATIVE = [np.add, np.multiply, np.maximum, np.minimum, np.logaddexp, np.hypot]
-IN_ORDER = [np.subtract, np.divide]
+NOT_ASSOCIATIVE = [np.subtract, np.divide]
 LOGICAL = [np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor]
 REPEATS = np.array([4, 0, -1, 4, 2])
 
@@ -21,7 +21,7 @@ def updated(ufunc, x, key, *values):
     return x
 
 
-@pytest.mark.parametrize("ufunc", ASSOCIATIVE + IN_ORDER)
+@pytest.mark.parametrize("ufunc", ASSOCIATIVE + NOT_ASSOCIATIVE)
 @pytest.mark.parametrize(
     "call",
     [
@@ -95,7 +95,7 @@ def test_what_is_masked_out_reaches_neither_value_nor_gradient():
     assert [g.tolist() for g in ratio.sum().gradient(x, y)] == [[0.5, 0, 0, 0], [-0.25, 0, 0, 0]]
 
 
-def test_dtype_is_the_type_that_is_computed_in():
+def test_the_dtype_option_sets_the_precision_of_the_computation():
     x = tracked([1e30], nbt.float32)
     assert_same(np.multiply(x, x, dtype=np.float64), np.float32([1e30]).astype(float) ** 2)
     assert_same(np.add(x, 1, dtype=np.float64).sum().gradient(x)[0], np.float32([1]))

@@ -1,4 +1,4 @@
-"""One call on NumPy's arrays, on tracked tensors, and under the transforms."""
+"""Assertions that one call agrees on NumPy's arrays, on tracked tensors, and under `fuse` and `vmap`."""
 
 import numpy as np
 
@@ -15,14 +15,14 @@ def assert_as_numpy(call, array):
 
 
 def assert_transforms(call, array):
-    """Values and gradients under `fuse` and `vmap` are the plain ones, for new values too."""
+    """Compare values and gradients under `fuse` and `vmap` with the eager ones, on two sets of values."""
 
-    def both(x):
+    def value_and_gradient(x):
         return call(x), nbt.grad(lambda x: (call(x) ** 2).sum())(x)
 
     examples = nbt.asarray(np.stack([array, np.flip(array) * 1.25]))
-    fused, batched = nbt.fuse(both, strict=True), nbt.vmap(both)(examples)
+    fused, batched = nbt.fuse(value_and_gradient, strict=True), nbt.vmap(value_and_gradient)(examples)
     for k, x in enumerate(examples):
-        for plain, replayed, stacked in zip(both(x), fused(x), batched, strict=True):
-            assert_close(replayed, plain)
-            assert_close(stacked[k], plain)
+        for eager, replayed, stacked in zip(value_and_gradient(x), fused(x), batched, strict=True):
+            assert_close(replayed, eager)
+            assert_close(stacked[k], eager)

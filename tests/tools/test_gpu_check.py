@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the script is f
 
 @pytest.fixture
 def bare(tmp_path):
-    """Runs a command on the simulator, where the optional packages cannot be imported."""
+    """Return a function that runs a command on the simulator, with the optional packages hidden."""
     absent = ["dask", "distributed", "gguf", "platformdirs"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
@@ -45,7 +45,7 @@ def test_the_stages_partition_the_gpu_tests_and_all_can_be_collected(bare):
     assert {test.partition("::")[0] for test in tests} == files
 
 
-def test_the_gpu_mark_is_used_only_where_it_is_looked_for():
+def test_the_gpu_mark_is_used_only_in_the_cuda_folder():
     marked = [path for path in ROOT.glob("tests/**/*.py") if "mark" + ".gpu" in path.read_text("utf-8")]
     assert {path.relative_to(ROOT).parts[1] for path in marked} == {"cuda"}
 

@@ -31,7 +31,7 @@ def test_the_page_is_what_make_docs_would_write():
 
 
 def test_most_functions_are_differentiable():
-    assert len(DIFFERENTIABLE) >= 130
+    assert len(DIFFERENTIABLE) > len(ROWS) // 2 >= 130
 
 
 def test_each_call_is_of_a_function_in_the_page():
