@@ -106,6 +106,8 @@ def _docstring(value: Any) -> str:
     """Return our own docstring, and never that of a constant's type or of another library's object."""
     if inspect.ismodule(value):
         return f"An alias of [`{value.__name__}`][]."
+    if inspect.isfunction(value) and not value.__doc__:
+        return ""  # `getdoc` would repeat the base class's text under every override
     if hasattr(value, "fget") or (callable(value) and public_names.is_ours(value)):
         return inspect.getdoc(value) or ""
     return ""

@@ -1,4 +1,4 @@
-"""Elementwise ops. Most need one line: `curve` for a function to floats, or else `unary` or `binary`."""
+"""Elementwise ops. Most need one line: `curve` if the result is a float, or `unary` or `binary`."""
 
 import numpy as np
 import scipy.special

@@ -1,9 +1,9 @@
 """`nbt.linalg`, apart from its norms and products.
 
-On the CPU these ops call LAPACK, as NumPy and SciPy do, so the references are the formulas in `textbook.py`.
-The exceptions are `qr`, `svd`, `eigh`, `eig` and `eigvals`, whose signs or order are arbitrary. Comparing
-those with NumPy shows only that we follow its conventions, so `tests/ops/test_factorizations.py` checks them
-against their definitions.
+On the CPU most of these ops call LAPACK, as NumPy and SciPy do, so their references are the formulas in
+`textbook.py`. The exceptions are `qr`, `svd`, `eigh`, `eig` and `eigvals`, whose signs or order are
+arbitrary. Comparing those with NumPy shows only that we follow its conventions, so
+`tests/ops/test_factorizations.py` checks them against their definitions.
 """
 
 import functools
@@ -62,7 +62,7 @@ def row(name, calls, dtypes=INEXACT, **options):
 
 
 def double_row(function, reference, calls, bad=(), dtypes=("float64", "complex128"), **options):
-    """Return a row in double precision only, for an op that has the same code for every precision."""
+    """Return a row in double precision only, for an op that is composite, or alike in every precision."""
     return Row(function, reference, calls, dtypes, bad=bad, halves=False, **options)
 
 
