@@ -12,7 +12,8 @@ from nbtensor._base.dtypes import real_of
 from nbtensor._base.shapes import Shape
 
 Layouts: TypeAlias = tuple[tuple[Shape, Shape], ...]  # the shape and strides of each operand
-READ_LOWER_TRIANGLE = ("cholesky", "eigh", "eigvalsh")  # functions of `linalg` that ignore the rest
+# The functions of `numpy.linalg` that ignore what is above the diagonal.
+READ_LOWER_TRIANGLE = ("cholesky", "eigh", "eigvalsh")
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -26,6 +27,8 @@ def even_part_size(total: int, limit: int) -> int:
 
 
 class Axis(NamedTuple):
+    """One axis of a loop over several operands."""
+
     size: int
     strides: Shape  # one for each operand
     reduced: bool = False
@@ -94,6 +97,9 @@ class SlidingWindow(NamedTuple):
     @property
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+
+SlidingWindows: TypeAlias = tuple[SlidingWindow, SlidingWindow]  # along an image's height and its width
 
 
 def transform_result(family: str, x: Any, axes: Shape, length: int) -> tuple[Shape, np.dtype[Any]]:

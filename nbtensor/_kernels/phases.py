@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor._kernels.layout import SlidingWindow
+from nbtensor._kernels.layout import SlidingWindow, SlidingWindows
 
 
 class Phase(NamedTuple):
@@ -43,7 +43,7 @@ def phases_of(window: SlidingWindow, length: int) -> list[Phase]:
 
 def correlate_by_phases(
     correlate: Callable[..., None], assign: Callable[..., Any],
-    x: Any, weight: Any, bias: Any, windows: tuple[SlidingWindow, SlidingWindow], out: Any,
+    x: Any, weight: Any, bias: Any, windows: SlidingWindows, out: Any,
 ) -> None:  # fmt: skip
     """Implement a target's `correlate_transposed` with its `correlate` and its `assign`."""
     pairs = list(itertools.product(*map(phases_of, windows, out.shape[2:])))

@@ -24,7 +24,7 @@ from nbtensor._runtime.executor import ZERO_SLOT
 SPACING = 1 << 44  # bytes between the fake addresses of two allocations
 
 # A `Memory` among the steps holds a flag. If its first byte is set on replay, the call falls back to Python.
-Steps: TypeAlias = list[Launch | Memory]
+RecordedSteps: TypeAlias = list[Launch | Memory]
 
 
 def is_clear(flag: Any) -> bool:
@@ -37,8 +37,14 @@ def is_clear(flag: Any) -> bool:
     if isinstance(flag.gpu, Recorder):
         flag.gpu.steps.append(flag.gpu.located(flag)[0])
         return True
-    flag.gpu.read(flag.address, found := np.empty((), flag.dtype))
-    return not found
+    flag.gpu.read(flag.address, value := np.empty((), flag.dtype))
+    return not value
+
+
+def _redirect(launch: Launch, destinations: dict[Memory, Memory]) -> Launch:
+    """Return `launch` with each of its memories replaced by its destination, if it has one."""
+    words = [destinations.get(word, word) if isinstance(word, Memory) else word for word in launch.words]
+    return launch._replace(words=words)
 
 
 class Recorder(abc.ABC):
@@ -46,7 +52,7 @@ class Recorder(abc.ABC):
 
     device: str
     first_address: int  # the lowest fake address, far from any integer that a kernel takes
-    steps: Steps
+    steps: RecordedSteps
     _lock: threading.Lock
     _memories: list[Memory]
 
@@ -67,7 +73,7 @@ class Recorder(abc.ABC):
         function: Callable[..., Any],
         operands: Sequence[tuple[Memory, Window, DType]],
         results: dict[int, tuple[Memory, Shape, DType]],
-    ) -> Steps | None:
+    ) -> RecordedSteps | None:
         """Return the steps of `function`, or None if it needs Python.
 
         `results` maps the position of each wanted result to the memory, shape and dtype that it must have.
@@ -79,12 +85,7 @@ class Recorder(abc.ABC):
             except Exception:  # an error of the op's own is raised again by the step in Python
                 return None
             return [
-                x
-                if isinstance(x, Memory)
-                else x._replace(
-                    words=[destinations.get(w, w) if isinstance(w, Memory) else w for w in x.words]
-                )
-                for x in self.steps
+                step if isinstance(step, Memory) else _redirect(step, destinations) for step in self.steps
             ]
 
     def _assign_results(
@@ -101,9 +102,9 @@ class Recorder(abc.ABC):
             for memory, window, dtype in operands
         ]
         destinations = {memory: memory for memory in self._memories}
-        found = function(*arrays)
+        returned = function(*arrays)
         for number, (memory, shape, dtype) in results.items():
-            array = found[number] if isinstance(found, tuple | list) else found
+            array = returned[number] if isinstance(returned, tuple | list) else returned
             if (array.shape, array.dtype) != (shape, dtype):
                 self.refuse()
             if array.size:
@@ -136,4 +137,5 @@ class Recorder(abc.ABC):
         return ZERO_SLOT, word
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        """Abandon the recording. `record` catches the error."""
         raise NotImplementedError("this call cannot be recorded, so it has to run as a step in Python")

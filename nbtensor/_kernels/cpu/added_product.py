@@ -13,7 +13,7 @@ from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance, 
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import direct
 
-SMALL = 256  # with fewer multiplications, a call to BLAS costs more than it saves
+MIN_BLAS_WORK = 256  # with fewer multiplications, a call to BLAS costs more than it saves
 
 NOT_TRANSPOSED, TRANSPOSED = ord("N"), ord("T")
 
@@ -25,7 +25,7 @@ def addresses(dtype: DType) -> tuple[int, int, int]:
 
 
 @jitable
-def _leading(rows: int, columns: int, down: int, across: int) -> int:
+def _leading_dimension(rows: int, columns: int, down: int, across: int) -> int:
     """Return a matrix's leading dimension if BLAS can read it as column-major, and otherwise 0."""
     distance = rows if columns == 1 else across
     return distance if (down == 1 or rows == 1) and rows <= distance and distance <= MAX_INTEGER else 0
@@ -57,22 +57,23 @@ def _added_product(dtype: DType) -> Function:
         gemm: int, gemv: int, m: int, n: int, k: int,
         a: int, a0: int, a1: int, b: int, b0: int, b1: int, c: int, c0: int, c1: int,
     ) -> None:  # fmt: skip
-        """Each matrix comes with its two strides, in elements."""
+        """Add an `m` by `k` matrix times a `k` by `n` one to `c`. Each has two strides, in elements."""
         if m == 0 or n == 0 or k == 0:
             return
         if m == 1 or (c1 == 1 and n > 1):  # BLAS is column-major, so compute the transpose
             m, n, a, a0, a1, b, b0, b1, c0, c1 = n, m, b, b1, b0, a, a1, a0, c1, c0
         words, one = on_stack(np.int32, 8), on_stack(scalar, 1)
         flags, at, unit = on_stack(np.uint8, 2), address_of(words), address_of(one)
-        left, right, one[0] = _leading(m, k, a0, a1), _leading(k, n, b0, b1), 1
+        left, right, one[0] = _leading_dimension(m, k, a0, a1), _leading_dimension(k, n, b0, b1), 1
         flags[0], flags[1] = NOT_TRANSPOSED if left else TRANSPOSED, NOT_TRANSPOSED if right else TRANSPOSED
+        # Fortran takes these by address: the three sizes, three leading dimensions, and `gemv`'s two strides.
         words[0], words[1], words[2] = m, n, k
         words[3], words[4] = (
-            max(left, _leading(k, m, a1, a0) * (left == 0)),
-            max(right, _leading(n, k, b1, b0) * (right == 0)),
+            max(left, _leading_dimension(k, m, a1, a0) * (left == 0)),
+            max(right, _leading_dimension(n, k, b1, b0) * (right == 0)),
         )
-        words[5], words[6], words[7] = _leading(m, n, c0, c1), b0, c0
-        use_blas = m * n * k >= SMALL and k > 1 and max(max(m, n), k) <= MAX_INTEGER and words[3] != 0
+        words[5], words[6], words[7] = _leading_dimension(m, n, c0, c1), b0, c0
+        use_blas = m * n * k >= MIN_BLAS_WORK and k > 1 and max(max(m, n), k) <= MAX_INTEGER and words[3] != 0
         if use_blas and n == 1 and min(b0, c0) > 0 and max(b0, c0) <= MAX_INTEGER:
             rows, columns = at if left else at + 8, at + 8 if left else at
             call(gemv, address_of(flags), rows, columns, unit, a, at + 12, b, at + 24, unit, c, at + 28)

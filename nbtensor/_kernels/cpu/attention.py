@@ -19,15 +19,15 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.attention_blocks import (
     PITCH,
     SLOTS,
-    Lines,
-    Matrix,
+    KeySpan,
+    OperandMatrix,
     RegisterTile,
-    Span,
+    ScratchMatrix,
     padded,
     row,
     submatrix,
 )
-from nbtensor._kernels.layout import round_up
+from nbtensor._kernels.layout import even_part_size, round_up
 from nbtensor._kernels.scalar import attention as at
 from nbtensor._kernels.scalar.arithmetic import chain
 from nbtensor._kernels.scalar.attention import BYTES, STORED
@@ -41,8 +41,7 @@ from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, splat,
 
 FEW = 16  # up to this many query rows in a head, its keys are read in place
 FEW_AT_ONCE = 3  # such rows in a tile; with four keys they fill the registers of AVX2
-# Offsets in a row's running state: its maximum score before and after this block, and a vector of partial
-# sums.
+# Offsets in a row's running state: its maximum before and after this block, and a vector of partial sums.
 MAXIMUM, NEW_MAXIMUM, TOTALS = 0, 1, 16
 
 
@@ -57,17 +56,17 @@ def attend(
     value_width = v.shape[-1]
     is_dense = k.strides[-1] == v.strides[-1] == k.itemsize
     tile, in_place = _tile_for(kind, rows if rows <= few and is_dense else 0, width, value_width)
-    work = heads * max(rows, FEW) * keys * (width + value_width)  # a few rows are memory-bound instead
-    max_threads = tuning.task_count(work // blocks.TERMS, heads * rows)
+    work = heads * max(rows, FEW) * keys * (width + value_width)  # few rows cost as much as `FEW`
+    max_threads = tuning.task_count(work // blocks.TERMS_PER_ELEMENT, heads * rows)
     row_block, key_block = tuning.attention_blocks[0]
     row_block = round_up(min(rows, max(few, min(row_block, heads * rows // max_threads))), tile.rows)
     key_block = round_up(min(key_block, keys, blocks.MAX_KEYS), blocks.WIDEST)
     wide = round_up(max(width, value_width), tile.width)
     lengths = (
-        *[row_block * wide] * 2,
-        row_block * (TOTALS + tile.pair),
-        *[tile.rows * PITCH] * 2,
-        *[0 if in_place else key_block * wide] * 2,
+        *[row_block * wide] * 2,  # queries, results
+        row_block * (TOTALS + tile.pair),  # running
+        *[tile.rows * PITCH] * 2,  # scores, bias
+        *[0 if in_place else key_block * wide] * 2,  # panels, copies
     )
     scratch = [Scratch(int64, row_block * SLOTS), *[Scratch(q.dtype, length) for length in lengths]]
     addresses = [0 if x is None else address(x) for x in (q, k, v, mask, out, seed)]
@@ -85,22 +84,24 @@ def _tile_for(kind: str, few_rows: int, width: int, value_width: int) -> tuple[R
     lanes = max(4, tile.lanes)
     if not few_rows or width % lanes or value_width % lanes:
         return tile, False
-    rows = -(-few_rows // -(-few_rows // FEW_AT_ONCE))
+    rows = even_part_size(few_rows, FEW_AT_ONCE)
     widest = lanes * (2 if rows == FEW_AT_ONCE else 4)
     return tile._replace(rows=rows, width=min(value_width & -value_width, widest), lanes=lanes), True
 
 
 @functools.cache
-def _kernel(tile: RegisterTile, in_place: bool, kind: str, added: str) -> Kernel:
+def _kernel(tile: RegisterTile, in_place: bool, kind: str, mask_kind: str) -> Kernel:
+    """Return the kernel for keys and values of dtype `kind`, and an additive mask of dtype `mask_kind`."""
+
     def attend(
         task: int, table: ConstPointer, q: int, k: int, v: int, mask: int, out: int, seed: int, sums: Pointer,
         scale: float, gain: float, row_block: int, key_block: int, places: Any, queries: Any, results: Any,
         running: Any, scores: Any, bias: Any, panels: Pointer, copies: Pointer,
     ) -> None:  # fmt: skip
         wide, value_wide = padded(table[at.WIDTH], tile.width), padded(table[at.VALUE_WIDTH], tile.width)
-        places, running = Matrix(places, SLOTS), Matrix(running, TOTALS + tile.pair)
-        queries, results = Matrix(queries, wide), Matrix(results, value_wide)
-        scores, bias = Matrix(scores, PITCH), Matrix(bias, PITCH * table[at.MASK_VARIES])
+        places, running = ScratchMatrix(places, SLOTS), ScratchMatrix(running, TOTALS + tile.pair)
+        queries, results = ScratchMatrix(queries, wide), ScratchMatrix(results, value_wide)
+        scores, bias = ScratchMatrix(scores, PITCH), ScratchMatrix(bias, PITCH * table[at.MASK_VARIES])
         parts = (table[at.ROWS] + row_block - 1) // row_block
         origins = q, k, v, mask, out, 0, 0, 0, 0
         head, following = [at.head_places(table, origins, task // parts + n) for n in range(2)]
@@ -110,29 +111,31 @@ def _kernel(tile: RegisterTile, in_place: bool, kind: str, added: str) -> Kernel
         blocks.copy_queries(queries, table, places, at.QUERY, padded(count, tile.rows), scale, tile)
         _start(results, running, padded(count, tile.rows), tile)
         for first in range(0, seen, key_block):
-            block, is_copied = Span(first, 0, min(key_block, seen - first)), False
+            block, is_copied = KeySpan(first, 0, min(key_block, seen - first)), False
             for r in range(0, count, tile.rows):
                 tile_places = submatrix(places, r, 0)
-                span = blocks.visible(bias, table, tile_places, block, added, tile)
+                span = blocks.visible_span(bias, table, tile_places, block, mask_kind, tile)
                 if span.start >= span.stop:
                     continue
                 if in_place:
                     _dot_keys(scores, submatrix(queries, r, 0), table, head, span, kind, tile)
                     down = table[at.DOWN + at.VALUE]
-                    values = Lines(head[at.VALUE] + (first + span.start) * down, down, kind)
+                    values = OperandMatrix(head[at.VALUE] + (first + span.start) * down, down, kind)
                 else:
                     if (parts == 1) & (first == 0):
-                        blocks.fetch(table, following, (at.QUERY, at.KEY, at.VALUE, at.OUT), r, tile)
+                        blocks.prefetch_rows(table, following, (at.QUERY, at.KEY, at.VALUE, at.OUT), r, tile)
                     if not is_copied:
-                        blocks.copy_keys(Matrix(copies, wide), table, head, at.KEY, block, kind, tile)
-                        blocks.transpose_keys(panels, Matrix(copies, wide), block.stop, tile)
-                        blocks.copy_keys(Matrix(copies, value_wide), table, head, at.VALUE, block, kind, tile)
+                        blocks.copy_keys(ScratchMatrix(copies, wide), table, head, at.KEY, block, kind, tile)
+                        blocks.transpose_keys(panels, ScratchMatrix(copies, wide), block.stop, tile)
+                        blocks.copy_keys(
+                            ScratchMatrix(copies, value_wide), table, head, at.VALUE, block, kind, tile
+                        )
                         is_copied = True
                     blocks.dot_panels(
                         scores, submatrix(queries, r, 0), panels, table[at.WIDTH], span, False, tile
                     )
-                    values = blocks.lines_of(Matrix(copies, value_wide), span.start, tile)
-                blocks.hide(scores, bias, table, tile_places, span, tile)
+                    values = blocks.as_operand(ScratchMatrix(copies, value_wide), span.start, tile)
+                blocks.apply_mask(scores, bias, table, tile_places, span, tile)
                 _exponentiate(scores, span, submatrix(running, r, 0), submatrix(results, r, 0), tile)
                 if table[at.DROP_BELOW]:
                     _drop(scores, span, table, tile_places, pointer(seed, np.int64)[0], tile)
@@ -141,11 +144,12 @@ def _kernel(tile: RegisterTile, in_place: bool, kind: str, added: str) -> Kernel
         for r in range(count):
             _finish(row(places, r), row(running, r), row(results, r), table[at.VALUE_WIDTH], sums, gain, tile)
 
-    return Kernel(attend, (tile, in_place, kind, added), native.DIRECT)
+    return Kernel(attend, (tile, in_place, kind, mask_kind), native.DIRECT)
 
 
 @jitable
-def _start(results: Matrix, running: Matrix, count: int, tile: RegisterTile) -> None:
+def _start(results: ScratchMatrix, running: ScratchMatrix, count: int, tile: RegisterTile) -> None:
+    """Zero the results of `count` rows, and reset their running maxima and sums."""
     blocks.fill(results.data, 0, count * results.pitch, tile.zero, tile.width)
     for r in range(count):
         row(running, r)[MAXIMUM] = at.hidden(tile.zero)
@@ -154,11 +158,11 @@ def _start(results: Matrix, running: Matrix, count: int, tile: RegisterTile) -> 
 
 @jitable
 def _dot_keys(
-    scores: Matrix,
-    queries: Matrix,
+    scores: ScratchMatrix,
+    queries: ScratchMatrix,
     table: Pointer,
     head: Sequence[int],
-    span: Span,
+    span: KeySpan,
     kind: str,
     tile: RegisterTile,
 ) -> None:
@@ -180,7 +184,9 @@ def _dot_keys(
 
 
 @jitable
-def _exponentiate(scores: Matrix, span: Span, running: Matrix, results: Matrix, tile: RegisterTile) -> None:
+def _exponentiate(
+    scores: ScratchMatrix, span: KeySpan, running: ScratchMatrix, results: ScratchMatrix, tile: RegisterTile
+) -> None:
     """Exponentiate a tile's scores. Where a row's maximum rises, rescale what it has summed so far."""
     lanes, pair, rows = tile.lanes, tile.pair, tile.rows
     maxima = [splat(row(running, r)[MAXIMUM], pair) for r in range(rows)]
@@ -208,7 +214,14 @@ def _exponentiate(scores: Matrix, span: Span, running: Matrix, results: Matrix, 
 
 
 @jitable
-def _drop(weights: Matrix, span: Span, table: Pointer, places: Matrix, seed: int, tile: RegisterTile) -> None:
+def _drop(
+    weights: ScratchMatrix,
+    span: KeySpan,
+    table: Pointer,
+    places: ScratchMatrix,
+    seed: int,
+    tile: RegisterTile,
+) -> None:
     """Apply dropout's mask to a tile of weights. `_finish` applies its gain."""
     pair = tile.pair
     for r in range(tile.rows):

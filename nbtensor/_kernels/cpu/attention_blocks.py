@@ -23,14 +23,14 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.lanes import any_lane, load_lanes, splat, store_lanes, transposed_lanes
 
 WIDEST = 32  # the most lanes in a tile; wider ones would be mostly padding for narrow heads
-MAX_KEYS = 256  # in a block
+MAX_KEYS = 256  # the most keys in a block
 # The row pitch of scores in scratch. It is a constant, which saves the products a register. It has room for a
 # vector past the last key, and is an odd number of cache lines, so that a column uses every cache set.
 PITCH = MAX_KEYS + WIDEST + 16
-# the position of a row's key count among its places, and their number
+# The index of a row's key count among its places, and the number of places.
 LIMIT, SLOTS = at.OPERANDS, at.OPERANDS + 1
 
-TERMS = 32  # multiply-adds that take about as long as one element of an elementwise op
+TERMS_PER_ELEMENT = 32  # multiply-adds that take about as long as one element of an elementwise op
 
 
 class RegisterTile(NamedTuple):
@@ -54,14 +54,14 @@ class RegisterTile(NamedTuple):
         return RegisterTile(kind, STORED[kind](0), register_tile.ROWS, min(WIDEST, width), lanes, 2 * lanes)
 
 
-class Matrix(NamedTuple):
-    """A matrix in scratch, whose rows are `pitch` elements apart."""
+class ScratchMatrix(NamedTuple):
+    """A matrix of the tile's dtype, usually in scratch, whose rows are `pitch` elements apart."""
 
     data: Pointer
     pitch: int
 
 
-class Lines(NamedTuple):
+class OperandMatrix(NamedTuple):
     """A matrix at any address and of any stored type, whose rows are `pitch` bytes apart."""
 
     address: int
@@ -69,7 +69,7 @@ class Lines(NamedTuple):
     kind: str
 
 
-class Span(NamedTuple):
+class KeySpan(NamedTuple):
     """The keys from `start` to `stop` of the block that begins at key `first`."""
 
     first: int
@@ -81,18 +81,18 @@ padded = jitable(round_up)
 
 
 @jitable
-def row(matrix: Matrix, number: int) -> Pointer:
+def row(matrix: ScratchMatrix, number: int) -> Pointer:
     return advance(matrix.data, number * matrix.pitch)
 
 
 @jitable
-def submatrix(matrix: Matrix, top: int, left: int) -> Matrix:
-    return Matrix(advance(row(matrix, top), left), matrix.pitch)
+def submatrix(matrix: ScratchMatrix, top: int, left: int) -> ScratchMatrix:
+    return ScratchMatrix(advance(row(matrix, top), left), matrix.pitch)
 
 
 @jitable
-def lines_of(matrix: Matrix, top: int, tile: RegisterTile) -> Lines:
-    return Lines(address_of(row(matrix, top)), matrix.pitch * BYTES[tile.kind], tile.kind)
+def as_operand(matrix: ScratchMatrix, top: int, tile: RegisterTile) -> OperandMatrix:
+    return OperandMatrix(address_of(row(matrix, top)), matrix.pitch * BYTES[tile.kind], tile.kind)
 
 
 @jitable
@@ -107,6 +107,7 @@ def fill(target: Pointer, start: int, stop: int, value: Scalar, lanes: int) -> N
 
 @jitable
 def read(address: int, kind: str, width: int) -> Scalar:
+    """Load `width` adjacent elements as floats."""
     return at.widened(load_lanes(pointer(address, STORED[kind]), 0, width, width), kind)
 
 
@@ -134,11 +135,11 @@ def copy_row(
 
 @jitable
 def copy_keys(
-    target: Matrix,
+    target: ScratchMatrix,
     table: Pointer,
     head: Sequence[int],
     operand: int,
-    span: Span,
+    span: KeySpan,
     kind: str,
     tile: RegisterTile,
 ) -> None:
@@ -152,9 +153,9 @@ def copy_keys(
 
 @jitable
 def copy_queries(
-    target: Matrix,
+    target: ScratchMatrix,
     table: Pointer,
-    places: Matrix,
+    places: ScratchMatrix,
     operand: int,
     count: int,
     factor: float,
@@ -169,7 +170,9 @@ def copy_queries(
 
 
 @jitable
-def fetch(table: Pointer, head: Sequence[int], operands: Sequence[int], top: int, tile: RegisterTile) -> None:
+def prefetch_rows(
+    table: Pointer, head: Sequence[int], operands: Sequence[int], top: int, tile: RegisterTile
+) -> None:
     """Prefetch a tile of rows of each operand. Short heads spend much of their time waiting for memory."""
     for k in unrolled_range(len(operands)):
         length = table[at.WIDTH if operands[k] <= at.KEY else at.VALUE_WIDTH]
@@ -181,7 +184,7 @@ def fetch(table: Pointer, head: Sequence[int], operands: Sequence[int], top: int
 
 
 @jitable
-def transpose_keys(panels: Pointer, keys: Matrix, count: int, tile: RegisterTile) -> None:
+def transpose_keys(panels: Pointer, keys: ScratchMatrix, count: int, tile: RegisterTile) -> None:
     """Transpose keys into a panel for each `tile.width` of them, with one key in each lane."""
     side, width = tile.lanes if tile.lanes < 8 else 8, tile.width
     for j in range(0, padded(count, width), side):
@@ -195,11 +198,11 @@ def transpose_keys(panels: Pointer, keys: Matrix, count: int, tile: RegisterTile
 
 @jitable
 def place_rows(
-    places: Matrix, table: Pointer, head: Sequence[int], first: int, count: int, tile: RegisterTile
+    places: ScratchMatrix, table: Pointer, head: Sequence[int], first: int, count: int, tile: RegisterTile
 ) -> int:
     """Fill in the `places` of these rows, repeating the last to fill a tile.
 
-    Return the most keys that any sees.
+    Return the greatest number of keys that any of them attends to.
     """
     current, query, most = head, table[at.QUERIES], 0
     for r in range(padded(count, tile.rows)):
@@ -218,9 +221,14 @@ def place_rows(
 
 
 @jitable
-def visible(
-    bias: Matrix, table: Pointer, places: Matrix, block: Span, added: str, tile: RegisterTile
-) -> Span:
+def visible_span(
+    bias: ScratchMatrix,
+    table: Pointer,
+    places: ScratchMatrix,
+    block: KeySpan,
+    mask_kind: str,
+    tile: RegisterTile,
+) -> KeySpan:
     """Return the span of a block's keys that a tile of rows may see. Any mask is copied to `bias` as addends.
 
     If the mask does not vary from row to row, the pitch of `bias` is 0.
@@ -235,17 +243,17 @@ def visible(
             if table[at.MASKING] == at.BOOLEAN:
                 copy_row(row(bias, r), room, source, step, stop, "bool", 1, tile)
             else:
-                copy_row(row(bias, r), room, source, step, stop, added, 1, tile)
+                copy_row(row(bias, r), room, source, step, stop, mask_kind, 1, tile)
             fill(row(bias, r), stop, room, at.hidden(tile.zero), tile.lanes)
         while start < stop and not _any_visible(bias, rows, start, pair):
             start += pair
         while start < stop and not _any_visible(bias, rows, stop - 1 & -pair, pair):
             stop = stop - 1 & -pair
-    return Span(block.first, start, stop)
+    return KeySpan(block.first, start, stop)
 
 
 @jitable
-def _any_visible(bias: Matrix, rows: int, start: int, lanes: int) -> bool:
+def _any_visible(bias: ScratchMatrix, rows: int, start: int, lanes: int) -> bool:
     seen = splat(False, lanes)
     for r in range(rows):
         line = load_lanes(row(bias, r), start, lanes, lanes)
@@ -254,8 +262,13 @@ def _any_visible(bias: Matrix, rows: int, start: int, lanes: int) -> bool:
 
 
 @jitable
-def hide(
-    scores: Matrix, bias: Matrix, table: Pointer, places: Matrix, span: Span, tile: RegisterTile
+def apply_mask(
+    scores: ScratchMatrix,
+    bias: ScratchMatrix,
+    table: Pointer,
+    places: ScratchMatrix,
+    span: KeySpan,
+    tile: RegisterTile,
 ) -> None:
     """Apply the mask to a tile of scores, and mask out everything past each row's last key."""
     pair, is_masked = tile.pair, table[at.MASKING] != at.UNMASKED
@@ -276,33 +289,43 @@ def hide(
 
 @jitable
 def dot_panels(
-    out: Matrix, rows: Matrix, panels: Pointer, depth: int, span: Span, masks_zeros: bool, tile: RegisterTile
+    out: ScratchMatrix,
+    rows: ScratchMatrix,
+    panels: Pointer,
+    depth: int,
+    span: KeySpan,
+    masks_zeros: bool,
+    tile: RegisterTile,
 ) -> None:
     """Store the dot products of a tile of `rows` with a span of the keys in `panels`, padded alike."""
     width = tile.width
     for j in range(span.start & -width, span.stop, width):
-        panel = Matrix(advance(panels, j * rows.pitch), width)
-        sums = _product(rows, 1, lines_of(panel, 0, tile), depth, masks_zeros, tile)
+        panel = ScratchMatrix(advance(panels, j * rows.pitch), width)
+        sums = _product(rows, 1, as_operand(panel, 0, tile), depth, masks_zeros, tile)
         for r in unrolled_range(tile.rows):
             store_lanes(row(out, r), j, width, sums[r])
 
 
 @jitable
-def add_product(out: Matrix, a: Matrix, across: int, b: Lines, depth: int, tile: RegisterTile) -> None:
+def add_product(
+    out: ScratchMatrix, a: ScratchMatrix, across: int, b: OperandMatrix, depth: int, tile: RegisterTile
+) -> None:
     """Add `a @ b` to a tile of whole rows. A zero in either operand times NaN or infinity counts as zero.
 
     The elements of a row of `a` are `across` apart.
     """
     width = tile.width
     for c in range(0, out.pitch, width):
-        sums = _product(a, across, Lines(b.address + c * BYTES[b.kind], b.pitch, b.kind), depth, True, tile)
+        sums = _product(
+            a, across, OperandMatrix(b.address + c * BYTES[b.kind], b.pitch, b.kind), depth, True, tile
+        )
         for r in unrolled_range(tile.rows):
             store_lanes(row(out, r), c, width, load_lanes(row(out, r), c, width, width) + sums[r])
 
 
 @jitable
 def _product(
-    a: Matrix, across: int, b: Lines, depth: int, masks_zeros: bool, tile: RegisterTile
+    a: ScratchMatrix, across: int, b: OperandMatrix, depth: int, masks_zeros: bool, tile: RegisterTile
 ) -> Sequence[Scalar]:
     """Return one tile of `a @ b`.
 
@@ -329,7 +352,8 @@ def _product(
 
 
 @jitable
-def _without_zeros(factors: Pointer, across: int, b: Lines, depth: int, tile: RegisterTile) -> Scalar:
+def _without_zeros(factors: Pointer, across: int, b: OperandMatrix, depth: int, tile: RegisterTile) -> Scalar:
+    """Return one row of a tile of a product, leaving out each term that has a zero factor."""
     total = splat(tile.zero, tile.width)
     for k in range(depth):
         factor, line = factors[k * across], read(b.address + k * b.pitch, b.kind, tile.width)

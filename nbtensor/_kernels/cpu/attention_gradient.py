@@ -18,9 +18,9 @@ from nbtensor._kernels.cpu import attention_blocks as blocks
 from nbtensor._kernels.cpu.attention_blocks import (
     PITCH,
     SLOTS,
-    Matrix,
+    KeySpan,
     RegisterTile,
-    Span,
+    ScratchMatrix,
     padded,
     row,
     submatrix,
@@ -36,10 +36,10 @@ from nbtensor._runtime.lanes import fold_lanes, lane_numbers, load_lanes, splat,
 
 ENOUGH_TASKS = 32  # tasks in a round; more would suit more threads, and take more rounds
 MIN_BLOCKS = 2  # the fewest blocks in a part
-FETCHED = at.QUERY, at.KEY, at.VALUE, at.OUT, at.GRAD  # prefetched for the next head
+PREFETCHED = at.QUERY, at.KEY, at.VALUE, at.OUT, at.GRAD  # prefetched for the next head
 
 
-class _Saved(NamedTuple):
+class _Residuals(NamedTuple):
     """What is needed to turn scores into weights and cotangents. `sums` and `means` are indexed by query."""
 
     sums: Pointer
@@ -52,10 +52,7 @@ def gradients(
     q: Array, k: Array, v: Array, mask: Any, seed: Any, grad: Array, out: Array, sums: Array,
     settings: at.AttentionOptions,
 ) -> list[Array]:  # fmt: skip
-    """Return the arrays that `gradient_types` describes.
-
-    `out` and the contiguous `sums` come from `attend`.
-    """
+    """Return the arrays that `gradient_types` describes. `out` and the contiguous `sums` are `attend`'s."""
     # The in-place forward kernel rounds scores differently, which matters when they are large.
     if q.shape[-2] <= attention.FEW:
         out, sums = attention.attend(q, k, v, mask, seed, settings, few=0)
@@ -71,15 +68,16 @@ def gradients(
     parts = max(1, min(-(-ENOUGH_TASKS // heads), min(rows // row_block, keys // key_block) // MIN_BLOCKS))
     wide = round_up(max(width, value_width), tile.width)
     lengths = (
-        *[row_block * wide] * 2,
-        tile.rows * wide,
-        *[(key_block + tile.rows) * wide] * 5,
-        *[row_block * PITCH] * 2,
-        tile.rows * PITCH,
+        *[row_block * wide] * 2,  # queries, grads
+        tile.rows * wide,  # query_sums
+        *[(key_block + tile.rows) * wide] * 5,  # keys, key_panels, value_panels, key_sums, value_sums
+        *[row_block * PITCH] * 2,  # weights, score_grads
+        tile.rows * PITCH,  # bias
     )
     scratch = [Scratch(int64, row_block * SLOTS)] * 2 + [Scratch(q.dtype, length) for length in lengths]
     addresses = [0 if x is None else address(x) for x in (q, k, v, mask, out, grad, seed)]
-    threads = tuning.task_count(heads * rows * keys * (width + value_width) // blocks.TERMS, heads * parts)
+    work = heads * rows * keys * (width + value_width)
+    threads = tuning.task_count(work // blocks.TERMS_PER_ELEMENT, heads * parts)
     for round_no in range(parts):
         _kernel(tile, *others).run(
             heads * parts, table, *addresses, sums, means, *results, settings.scale, settings.gain, row_block,
@@ -89,7 +87,7 @@ def gradients(
 
 
 @functools.cache
-def _kernel(tile: RegisterTile, kind: str, added: str) -> Kernel:
+def _kernel(tile: RegisterTile, kind: str, mask_kind: str) -> Kernel:
     def gradients(
         task: int, table: ConstPointer, q: int, k: int, v: int, mask: int, out: int, grad: int, seed: int,
         sums: Pointer, means: Pointer, grad_q: Pointer, grad_k: Pointer, grad_v: Pointer, scale: float,
@@ -99,20 +97,22 @@ def _kernel(tile: RegisterTile, kind: str, added: str) -> Kernel:
     ) -> None:  # fmt: skip
         rows, width, value_width = table[at.ROWS], table[at.WIDTH], table[at.VALUE_WIDTH]
         wide, value_wide = padded(width, tile.width), padded(value_width, tile.width)
-        queries, query_sums = Matrix(queries, wide), Matrix(query_sums, wide)
-        keys, key_sums = Matrix(keys, wide), Matrix(key_sums, wide)
-        grads, value_sums = Matrix(grads, value_wide), Matrix(value_sums, value_wide)
-        weights, score_grads = Matrix(weights, PITCH), Matrix(score_grads, PITCH)
-        places, bias = Matrix(places, SLOTS), Matrix(bias, PITCH * table[at.MASK_VARIES])
-        grad_q, grad_k, grad_v = Matrix(grad_q, width), Matrix(grad_k, width), Matrix(grad_v, value_width)
+        queries, query_sums = ScratchMatrix(queries, wide), ScratchMatrix(query_sums, wide)
+        keys, key_sums = ScratchMatrix(keys, wide), ScratchMatrix(key_sums, wide)
+        grads, value_sums = ScratchMatrix(grads, value_wide), ScratchMatrix(value_sums, value_wide)
+        weights, score_grads = ScratchMatrix(weights, PITCH), ScratchMatrix(score_grads, PITCH)
+        places, bias = ScratchMatrix(places, SLOTS), ScratchMatrix(bias, PITCH * table[at.MASK_VARIES])
+        grad_q, grad_k = ScratchMatrix(grad_q, width), ScratchMatrix(grad_k, width)
+        grad_v = ScratchMatrix(grad_v, value_width)
         origins, own_part = (q, k, v, mask, out, grad, 0, 0, 0), task % parts
         head, following = [at.head_places(table, origins, task // parts + n) for n in range(2)]
         for top in range(own_part * row_block, rows if round_no == 0 else 0, parts * row_block):
             blocks.place_rows(places, table, head, top, min(row_block, rows - top), tile)
             for r in range(min(row_block, rows - top)):
-                _prepare(table, submatrix(places, r, 0), grads, means, grad_q, tile)
+                _start_query(table, submatrix(places, r, 0), grads, means, grad_q, tile)
         for first in range(own_part * key_block, table[at.KEYS], parts * key_block):
-            block = Span(first, 0, min(key_block, table[at.KEYS] - first))
+            block = KeySpan(first, 0, min(key_block, table[at.KEYS] - first))
+            # The values pass through `value_sums`, which is not in use yet, on the way to their panels.
             blocks.copy_keys(value_sums, table, head, at.VALUE, block, kind, tile)
             blocks.transpose_keys(value_panels, value_sums, block.stop, tile)
             blocks.copy_keys(keys, table, head, at.KEY, block, kind, tile)
@@ -131,23 +131,29 @@ def _kernel(tile: RegisterTile, kind: str, added: str) -> Kernel:
                     scores = submatrix(weights, r, 0)
                     cotangents = submatrix(score_grads, r, 0)
                     if (parts == 1) & (first == 0):
-                        blocks.fetch(table, following, FETCHED, top + r, tile)
-                    span = blocks.visible(bias, table, row_places, block, added, tile)
+                        blocks.prefetch_rows(table, following, PREFETCHED, top + r, tile)
+                    span = blocks.visible_span(bias, table, row_places, block, mask_kind, tile)
                     spans[r], spans[r + 1] = span.start, span.stop
                     if span.start < span.stop:
                         blocks.dot_panels(
                             scores, submatrix(queries, r, 0), key_panels, width, span, False, tile
                         )
-                        blocks.hide(scores, bias, table, row_places, span, tile)
+                        blocks.apply_mask(scores, bias, table, row_places, span, tile)
                         blocks.dot_panels(
                             cotangents, submatrix(grads, r, 0), value_panels, value_width, span, True, tile
                         )
                         _differentiate(
-                            scores, cotangents, span, table, row_places, _Saved(sums, means, seed, gain), tile
+                            scores,
+                            cotangents,
+                            span,
+                            table,
+                            row_places,
+                            _Residuals(sums, means, seed, gain),
+                            tile,
                         )
                         _clear(query_sums, tile.rows, tile)
                         terms = submatrix(cotangents, 0, span.start)
-                        lines = blocks.lines_of(keys, span.start, tile)
+                        lines = blocks.as_operand(keys, span.start, tile)
                         blocks.add_product(query_sums, terms, 1, lines, span.stop - span.start, tile)
                         for n in range(min(tile.rows, count - r)):
                             _store(
@@ -165,12 +171,17 @@ def _kernel(tile: RegisterTile, kind: str, added: str) -> Kernel:
                 _store(grad_k, head[at.KEY_NUMBER] + first + j, row(key_sums, j), 1, round_no > 0, tile)
                 _store(grad_v, head[at.KEY_NUMBER] + first + j, row(value_sums, j), 1, round_no > 0, tile)
 
-    return Kernel(gradients, (tile, kind, added), native.DIRECT)
+    return Kernel(gradients, (tile, kind, mask_kind), native.DIRECT)
 
 
 @jitable
-def _prepare(
-    table: Pointer, places: Matrix, buffer: Matrix, means: Pointer, grad_q: Matrix, tile: RegisterTile
+def _start_query(
+    table: Pointer,
+    places: ScratchMatrix,
+    buffer: ScratchMatrix,
+    means: Pointer,
+    grad_q: ScratchMatrix,
+    tile: RegisterTile,
 ) -> None:
     """Zero a query's gradient, and compute the weighted mean of its weights' cotangents.
 
@@ -190,14 +201,15 @@ def _prepare(
 
 
 @jitable
-def _clear(matrix: Matrix, rows: int, tile: RegisterTile) -> None:
+def _clear(matrix: ScratchMatrix, rows: int, tile: RegisterTile) -> None:
     blocks.fill(matrix.data, 0, rows * matrix.pitch, tile.zero, tile.width)
 
 
 @jitable
 def _store(
-    result: Matrix, number: int, source: Pointer, factor: float, adds: bool, tile: RegisterTile
+    result: ScratchMatrix, number: int, source: Pointer, factor: float, adds: bool, tile: RegisterTile
 ) -> None:
+    """Store `source * factor` in row `number` of `result`, or if it `adds`, add it there."""
     lanes, target = tile.lanes, row(result, number)
     for c in range(0, result.pitch, lanes):
         count = min(lanes, result.pitch - c)
@@ -209,12 +221,12 @@ def _store(
 
 @jitable
 def _differentiate(
-    scores: Matrix,
-    cotangents: Matrix,
-    span: Span,
+    scores: ScratchMatrix,
+    cotangents: ScratchMatrix,
+    span: KeySpan,
     table: Pointer,
-    places: Matrix,
-    saved: _Saved,
+    places: ScratchMatrix,
+    saved: _Residuals,
     tile: RegisterTile,
 ) -> None:
     """Turn a tile's scores into weights, and the weights' cotangents into the scores' cotangents."""
@@ -236,20 +248,28 @@ def _differentiate(
 
 
 @jitable
-def _clear_outside(weights: Matrix, score_grads: Matrix, span: Span, seen: int, tile: RegisterTile) -> None:
+def _clear_outside(
+    weights: ScratchMatrix, score_grads: ScratchMatrix, span: KeySpan, seen: int, tile: RegisterTile
+) -> None:
     """Zero a tile's weights and cotangents outside its span, since a tile of keys may reach past that."""
     pair, end = tile.pair, padded(seen, tile.rows)
     start, stop = min(span.start, end), padded(span.stop, pair)
     if (start > 0) | (stop < end):
         for r in range(2 * tile.rows):
-            row_places = row(weights, r) if r < tile.rows else row(score_grads, r - tile.rows)
-            blocks.fill(row_places, 0, start, tile.zero, pair)
-            blocks.fill(row_places, stop, end, tile.zero, pair)
+            line = row(weights, r) if r < tile.rows else row(score_grads, r - tile.rows)
+            blocks.fill(line, 0, start, tile.zero, pair)
+            blocks.fill(line, stop, end, tile.zero, pair)
 
 
 @jitable
 def _add_transposed(
-    out: Matrix, a: Matrix, b: Matrix, spans: Pointer, count: int, seen: int, tile: RegisterTile
+    out: ScratchMatrix,
+    a: ScratchMatrix,
+    b: ScratchMatrix,
+    spans: Pointer,
+    count: int,
+    seen: int,
+    tile: RegisterTile,
 ) -> None:
     """Add `a.T @ b` to `out`.
 
@@ -263,9 +283,9 @@ def _add_transposed(
         while top < last and not _overlaps(advance(spans, last), j, rows):
             last -= rows
         if top <= last:
-            columns, depth = Matrix(advance(row(a, top), j), 1), min(count, last + rows) - top
+            columns, depth = ScratchMatrix(advance(row(a, top), j), 1), min(count, last + rows) - top
             blocks.add_product(
-                submatrix(out, j, 0), columns, a.pitch, blocks.lines_of(b, top, tile), depth, tile
+                submatrix(out, j, 0), columns, a.pitch, blocks.as_operand(b, top, tile), depth, tile
             )
 
 

@@ -15,7 +15,7 @@ from nbtensor._kernels.cpu import elementwise, statistics, tuning
 from nbtensor._kernels.cpu.bands import ACROSS, EXTENT, MOVER, Bands, band_at, bands_of, stager
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.register_tile import ROWS
-from nbtensor._kernels.layout import SlidingWindow
+from nbtensor._kernels.layout import SlidingWindows, round_up
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, multiply_by_tables, pointer
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer
@@ -27,9 +27,7 @@ PIXEL_BLOCK = 96  # pixels of the cotangent that stay in L1 while every tap uses
 SEGMENTS, PARTIAL_BYTES = 16, 1 << 23  # limits on the number and the total size of partial weight gradients
 
 
-def correlate(
-    x: Array, weight: Array, bias: Array | None, windows: tuple[SlidingWindow, SlidingWindow], out: Array
-) -> None:
+def correlate(x: Array, weight: Array, bias: Array | None, windows: SlidingWindows, out: Array) -> None:
     """Store the convolution in `out`, which may have any layout."""
     (groups, outputs, inputs), size = weight.shape[:3], x.itemsize
     bands, depth = _bands(x, inputs, windows, out), math.prod(weight.shape[2:])
@@ -46,17 +44,17 @@ def correlate(
     _correlate.run(tasks, weight, bias, *tables, *scratch, *functions, *sizes, parts, units * parts, tasks)
 
 
-def weight_gradient(x: Array, g: Array, windows: tuple[SlidingWindow, SlidingWindow], groups: int) -> Array:
+def weight_gradient(x: Array, g: Array, windows: SlidingWindows, groups: int) -> Array:
     """Return the gradient of the weights, as (groups, outputs, inputs * rows * columns)."""
     inputs, outputs, size = x.shape[1] // groups, g.shape[1] // groups, x.itemsize
     bands = _bands(x, inputs, windows, g)
-    width = outputs + LINE // size - 1 & -LINE // size
+    width = round_up(outputs, LINE // size)
     depth, pieces = len(bands.taps) - 1, len(x) * bands.per_image
-    shape, work = (groups, depth + 1 & -2, width), g.size * depth // 16
+    shape, work = (groups, round_up(depth, 2), width), g.size * depth // 16
     segments = max(1, min(pieces, SEGMENTS, PARTIAL_BYTES // (math.prod(shape) * size)))
     parts = min(-(-depth // ROWS), -(-tuning.task_count(work, get_num_threads()) // (segments * groups)))
-    # an odd number of cache lines spreads the rows over the cache sets
-    sums, pitch = buffer_pool.empty((segments, *shape), x.dtype), width | LINE // size
+    sums = buffer_pool.empty((segments, *shape), x.dtype)
+    pitch = width | LINE // size  # an odd number of cache lines spreads the rows over the cache sets
     tables = bands.record, _layouts(x, inputs, g, outputs), bands.taps, np.arange(PIXEL_BLOCK) * pitch * size
     scratch = (
         Scratch(x.dtype, bands.staged),
@@ -70,7 +68,7 @@ def weight_gradient(x: Array, g: Array, windows: tuple[SlidingWindow, SlidingWin
     return elementwise.copy(statistics.total(sums, (0,), x.dtype)[0, :, :depth, :outputs].mT)
 
 
-def _bands(x: Array, inputs: int, windows: tuple[SlidingWindow, SlidingWindow], out: Array) -> Bands:
+def _bands(x: Array, inputs: int, windows: SlidingWindows, out: Array) -> Bands:
     return bands_of((inputs, *x.shape[2:]), x.strides[1:], x.itemsize, windows, out.shape[2:])
 
 
@@ -124,7 +122,10 @@ def _correlate(
     groups: int, outputs: int, depth: int, bands: int, run: int, size: int,
     parts: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
-    """A vector holds adjacent pixels. It runs on through the padding, whose sums are discarded."""
+    """Stage each band, and multiply it by `ROWS` filters at a time.
+
+    A vector holds adjacent pixels. It runs on through the padding, whose sums are discarded.
+    """
     blocks, pitch = (outputs + ROWS - 1) // ROWS, record[ACROSS + EXTENT]
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
         part, group, image = unit % parts, unit // parts // bands % groups, unit // parts // bands // groups
@@ -151,8 +152,8 @@ def _correlate(
                 depth, count, lines,
             )  # fmt: skip
             for r in range(count):
-                to, found = target + (first + r) * at[CHANNEL], address_of(advance(sums, r * run))
-                call(record[MOVER], to, at[ROW], at[COLUMN], found, pitch * size, size, rows, columns)
+                to, row_sums = target + (first + r) * at[CHANNEL], address_of(advance(sums, r * run))
+                call(record[MOVER], to, at[ROW], at[COLUMN], row_sums, pitch * size, size, rows, columns)
 
 
 @Kernel
@@ -162,7 +163,10 @@ def _weight_gradient(
     groups: int, outputs: int, depth: int, bands: int, width: int, pitch: int, size: int, pieces: int,
     segments: int, parts: int, tasks: int,
 ) -> None:  # fmt: skip
-    """A vector holds adjacent output channels, so each band of the cotangent is transposed first."""
+    """Add each band's products with its cotangent to the partial gradient of its segment.
+
+    A vector holds adjacent output channels, so each band of the cotangent is transposed first.
+    """
     blocks, units = (depth + ROWS - 1) // ROWS, segments * groups * parts
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
         part, group, segment = unit % parts, unit // parts % groups, unit // parts // groups

@@ -15,13 +15,14 @@ from nbtensor._base.dtypes import SIGNED, Array, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.move import LINE, mover
-from nbtensor._kernels.layout import SlidingWindow, even_part_size
+from nbtensor._kernels.layout import SlidingWindow, SlidingWindows, even_part_size, round_up
 from nbtensor._runtime.intrinsics import advance, call, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.native import native
 
 # A record has the first line's fields, then the second line's for each of the two axes, and then the origin
-# of each phase.
+# of each phase. On an axis the image has `LENGTH` elements that are `BYTES` apart, and the window moves by
+# `STRIDE`. A band has `BAND` of the `RESULTS`, and each of its planes is `EXTENT` long.
 CHANNELS, CHANNEL_STRIDE, MOVER, DOWN = range(4)
 LENGTH, BYTES, STRIDE, RESULTS, BAND, EXTENT, PHASES, FIELDS = range(8)
 ACROSS, ORIGINS = DOWN + FIELDS, DOWN + 2 * FIELDS
@@ -30,16 +31,14 @@ ACROSS, ORIGINS = DOWN + FIELDS, DOWN + 2 * FIELDS
 class Bands(NamedTuple):
     record: Array
     taps: Array  # the offset in bytes of each (channel, row, column) of the window, and one more
-    per_image: int
+    per_image: int  # bands in an image
     results: int  # results in a band
     run: int  # elements from a band's first result to its last within a plane, in whole cache lines
     staged: int  # elements of scratch
 
 
 @tuning.planner
-def bands_of(
-    shape: Shape, strides: Shape, size: int, windows: tuple[SlidingWindow, SlidingWindow], results: Shape
-) -> Bands:
+def bands_of(shape: Shape, strides: Shape, size: int, windows: SlidingWindows, results: Shape) -> Bands:
     """Plan the bands for images of this (channels, height, width), with elements of `size` bytes."""
     (max_results, budget), channels, lanes = tuning.convolution_band, shape[0], LINE // size
     budget //= (
@@ -69,7 +68,7 @@ def bands_of(
         offsets,
         -(-results[0] // height) * -(-results[1] // width),
         height * width,
-        (height - 1) * pitch + width + lanes - 1 & -lanes,
+        round_up((height - 1) * pitch + width, lanes),
         channels * planes * plane + lanes,
     )
 

@@ -18,6 +18,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.cpu.coded import BLOCK, CODES, LENGTH, PITCH, RUN, SCALE_PITCH, SCALES
 from nbtensor._kernels.cpu.coded_dots import quads_per_load, zero_padded_run
 from nbtensor._kernels.cpu.move import LINE
+from nbtensor._kernels.layout import round_up
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool, native
@@ -69,9 +70,9 @@ def panels_of(codes: Array) -> Array:
 def _pack(
     task: int, codes: Pointer, panels: Pointer, vectors: int, length: int, count: int, tasks: int
 ) -> None:
-    """Padding lanes repeat the last vector.
+    """Transpose squares of quads into the panels.
 
-    Padding quads may hold anything, as they are multiplied by zeros.
+    Padding lanes repeat the last vector. Padding quads may hold anything, as they are multiplied by zeros.
     """
     runs, flip = (length + RUN - 1) // RUN, 0 if multiplies_signed() else 128
     for vector in range(count * task // tasks * LANES, count * (task + 1) // tasks * LANES, SIDE):
@@ -89,12 +90,13 @@ _PACK = Kernel(_pack, compiler=native.DIRECT)
 
 
 def scratch_for(rows: CodedRows) -> Scratch:
-    width, groups = (rows.length + 2 * LINE - 1) & -LINE, -(-rows.length // rows.block)
+    """Return the scratch that `lay_out_scratch` divides into buffers."""
+    width, groups = round_up(rows.length + LINE, LINE), -(-rows.length // rows.block)
     return Scratch(int64, (LINE * 16 + CHUNK * (5 * width + 8 * LANES + 8 * groups + 8)) // 8)
 
 
 @jitable
-def begin(rows: Pointer, header: Pointer) -> None:
+def lay_out_scratch(rows: Pointer, header: Pointer) -> None:
     """Lay out the buffers in a thread's scratch."""
     width, groups = (rows[LENGTH] + 2 * LINE - 1) & -LINE, (rows[LENGTH] + rows[BLOCK] - 1) // rows[BLOCK]
     header[WIDTH], header[GROUPS], header[QUADS] = width, groups, (rows[LENGTH] + 3) // 4
@@ -170,14 +172,14 @@ def loader(scheme: Scheme) -> Function:
                     square += np.float64(factor) * factor * square_of(row, start, stop)
             if norms:
                 pointer(norms, np.float32)[r] = math.sqrt(square)
-            outliers, found = advance(pointer(header[OUTLIERS], np.int32), r * width), 0
+            outliers, listed = advance(pointer(header[OUTLIERS], np.int32), r * width), 0
             for line in range(0, length if bits == 8 and saturates() else 0, LINE):
                 pairs = crowded_pairs(load_lanes(row, line, LINE, LINE))
                 while pairs:
                     i = line + 2 * lowest_bit(pairs) + 1
-                    outliers[2 * found], outliers[2 * found + 1] = i >> 2, (row[i] & 255) << 8 * (i & 3)
-                    row[i], found, pairs = 0, found + 1, pairs & pairs - 1
-            pointer(header[OUTLIER_COUNTS], np.int32)[r] = found
+                    outliers[2 * listed], outliers[2 * listed + 1] = i >> 2, (row[i] & 255) << 8 * (i & 3)
+                    row[i], listed, pairs = 0, listed + 1, pairs & pairs - 1
+            pointer(header[OUTLIER_COUNTS], np.int32)[r] = listed
 
     return load
 
@@ -241,6 +243,7 @@ def multiplier() -> Function:
                 line = load_lanes(totals, r * LANES, LANES, LANES)
                 if saturates():
                     outliers = advance(pointer(header[OUTLIERS], np.int32), r * width)
+                    # `counts[CHUNK + r]` is how many of the row's outliers the earlier groups have used.
                     k = counts[CHUNK + r] * (g > 0)
                     while k < counts[r] and outliers[2 * k] < stop:
                         line = add_product(

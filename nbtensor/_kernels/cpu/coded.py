@@ -11,7 +11,7 @@ import functools
 import numpy as np
 
 from nbtensor._base.dtypes import Array, float32, int64
-from nbtensor._kernels.cpu.move import fetch
+from nbtensor._kernels.cpu.move import prefetch_bytes
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, fill_line, pack_codes, unpack_codes
@@ -29,10 +29,7 @@ CODES, SCALES, OFFSETS, ROWS, LENGTH, BLOCK, PITCH, SCALE_PITCH, FIELDS = range(
 
 
 def descriptor_of(rows: CodedRows) -> Array:
-    """Return the descriptor of `rows` for a kernel.
-
-    It holds addresses, and does not keep the arrays alive.
-    """
+    """Describe `rows` to a kernel. The descriptor holds addresses, and does not keep the arrays alive."""
     addresses = [0 if part is None else address(part) for part in (rows.codes, rows.scale, rows.offset)]
     return np.array(
         [*addresses, len(rows.codes), rows.length, rows.block, rows.codes.shape[1], rows.scale_pitch], int64
@@ -116,7 +113,7 @@ def unpacker(scheme: Scheme) -> Function:
 
 @native
 def decoder(scheme: Scheme, shifted: bool) -> Function:
-    """Return the function that decodes `count` values of a row to `out`, from a multiple of `NIBBLES` on."""
+    """Return the function that decodes `count` values of a row. `first` is a multiple of `NIBBLES`."""
     code, scale, packed, bits = scheme.code.type, in_memory(scheme.scale).type, scheme.packed, scheme.bits
     expand_scales = scale_expander(scheme.from_scale)
     expand_offsets = scale_expander(Program((float32,)))
@@ -130,7 +127,7 @@ def decoder(scheme: Scheme, shifted: bool) -> Function:
         for piece in range((count + PIECE - 1) // PIECE):
             start, size = first + piece * PIECE, min(PIECE, count - piece * PIECE)
             codes = pointer(rows[CODES] + row * rows[PITCH] + start * bits // 8, code)
-            fetch(address_of(codes) + 4 * PIECE, size * bits // 8)
+            prefetch_bytes(address_of(codes) + 4 * PIECE, size * bits // 8)
             expand_scales(advance(pointer(rows[SCALES], scale), group), rows[BLOCK], start, size, scales)
             if shifted:
                 expand_offsets(

@@ -2,8 +2,7 @@
 
 A few rows are processed together, a run of 32 codes at a time, so that they share the loads of the vectors
 and their accumulators hide each other's latency. The codes are converted to floats, or multiplied by int8
-vectors, in registers. Kernels for int8 vectors are marked `int8_input`, and `steps` are those vectors'
-scales.
+vectors, in registers. `int8_input` selects the latter, and `steps` are then the scales of the vectors.
 """
 
 from __future__ import annotations
@@ -31,6 +30,7 @@ from nbtensor._kernels.cpu.coded import (
     descriptor_of,
 )
 from nbtensor._kernels.cpu.move import LINE
+from nbtensor._kernels.layout import even_part_size
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import buffer_pool, native
@@ -60,10 +60,11 @@ def suits(rows: CodedRows) -> bool:
 def multiply(x: Array, rows: CodedRows, steps: Array | None = None) -> Array:
     """Return `x @ rows.T`, for a contiguous matrix of float32, or of int8 with no -128.
 
-    An int8 matrix needs `steps`, a scale for each vector or for each run of it, and rows with integer levels.
+    An int8 matrix needs rows with integer levels, and `steps`: a scale for each run of each vector, or if the
+    scheme has no fixed blocks, one for each vector.
     """
-    x, count, passes = padded_to_runs(x), len(rows.codes), -(-len(x) // MAX_VECTORS)
-    out, vectors = buffer_pool.empty((len(x), count), float32), -(-len(x) // passes)
+    x, count, vectors = padded_to_runs(x), len(rows.codes), even_part_size(len(x), MAX_VECTORS)
+    out = buffer_pool.empty((len(x), count), float32)
     kernel = _kernel(rows.scheme, rows.offset is not None, steps is not None, vectors)
     tasks = tuning.task_count(count * rows.length, -(-count // _height(vectors)))
     steps = x if steps is None else steps
@@ -87,8 +88,7 @@ def quads_per_load() -> int:
 def float_lanes(sums: int) -> int:
     """Return the width of each of `sums` float accumulators.
 
-    On Arm, two registers each hide the latency when there are few accumulators, but would spill when there
-    are many.
+    On Arm a few accumulators get two registers each, which hides latency. Many would spill, so they get one.
     """
     return max(4 if tuning.is_arm() and sums > 4 else 8, tuning.register_bytes() // 4)
 
@@ -152,10 +152,10 @@ def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) ->
     @jitable
     def term(total: Scalar, codes: int, scale: Scalar, offset: Scalar, line: Scalar, step: Scalar) -> Scalar:
         if scales_last:
-            found = levels(codes)
-            first = some_lanes(found, 0, width) * some_lanes(line, 0, width)
+            run_levels = levels(codes)
+            first = some_lanes(run_levels, 0, width) * some_lanes(line, 0, width)
             return scheduling_barrier(
-                fma(_add_products(first, found, line, width, width), some_lanes(scale, 0, width), total)
+                fma(_add_products(first, run_levels, line, width, width), some_lanes(scale, 0, width), total)
             )
         return _add_products(total, values(codes, scale, offset), line, 0, width)
 
@@ -163,7 +163,7 @@ def _float_term(scheme: Scheme, shifted: bool, width: int, scales_last: bool) ->
 
 
 @jitable
-def narrowed(sums: Scalar, width: int) -> Scalar:
+def _narrow_sums(sums: Scalar, width: int) -> Scalar:
     """Reduce the `QUADS` int32 sums of a run to `width` lanes."""
     return sums if width == QUADS else np.int32(some_lanes(sums, 0, width) + some_lanes(sums, width, width))
 
@@ -180,9 +180,9 @@ def _integer_term(scheme: Scheme, shifted: bool, width: int) -> Function:
             biased = np.uint8(load_codes(codes, bits, distance, high_first) ^ flip)
             sums = np.int32(dot_quads(biased, line) - dot_quads(splat(np.uint8(zero), RUN), line))
         if shifted:
-            vector_sums = narrowed(dot_quads(splat(np.uint8(1), RUN), line), width)
+            vector_sums = _narrow_sums(dot_quads(splat(np.uint8(1), RUN), line), width)
             total = fma(np.float32(vector_sums), offset * step, total)
-        return fma(np.float32(narrowed(sums, width)), some_lanes(scale, 0, width) * step, total)
+        return fma(np.float32(_narrow_sums(sums, width)), some_lanes(scale, 0, width) * step, total)
 
     return term
 
@@ -266,9 +266,10 @@ def _tile(
 
 @functools.cache
 def _kernel(scheme: Scheme, shifted: bool, int8_input: bool, vectors: int) -> Kernel:
-    """With one float vector, the scale is applied after each run is summed, which saves multiplications.
+    """Return the kernel that takes each tile of rows through all the vectors, `vectors` at a time.
 
-    If such a sum overflows, the tile is computed again with the scale applied to the levels.
+    With one float vector, the scale is applied after each run is summed, which saves multiplications. If such
+    a sum overflows, the tile is computed again with the scale applied to the levels.
     """
     height = _height(vectors)
     width = nibble_dots.sum_lanes() if int8_input else float_lanes(height * vectors)

@@ -40,7 +40,7 @@ from nbtensor._runtime.lanes import load_lanes, splat, store_lanes, transposed_l
 
 SIDE = 8  # rows that are decoded together, and transposed in registers
 PANELS = 2  # panels that a vector is multiplied by while it is in L1
-DEPTH_BLOCK = 24  # the most runs in a panel
+DEPTH_BLOCK = 24  # the most runs in a panel; more would push the panels out of the cache
 BATCH = 384  # vectors for which the rows are decoded once
 
 
@@ -150,6 +150,7 @@ def _integer_tile(
     sums: Sequence[Scalar], starts: Sequence[Pointer], steps: Sequence[Pointer], stride: int, panel: Pointer,
     runs: int, per_load: int,
 ) -> Sequence[Scalar]:  # fmt: skip
+    """Add int8 vectors times a panel to `sums`. Each run is summed in int32, and then scaled to float32."""
     words = [pointer(address_of(starts[m]), np.int32) for m in range(len(starts))]
     for run in range(runs):
         totals = [splat(np.int32(0), SIDE) for _ in range(len(sums))]
@@ -158,10 +159,8 @@ def _integer_tile(
             for quad in unrolled_range(per_load):
                 lines = [view_lanes(load_lanes(panel, part * SIDE, SIDE, SIDE), np.int8) for part in range(2)]
                 fours = [splat(some_lanes(loaded[m], quad, 1), SIDE) for m in range(len(starts))]
-                found = [
-                    dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))
-                ]
-                totals = [np.int32(totals[k] + found[k]) for k in range(len(sums))]
+                dots = [dot_quads(lines[k % 2], view_lanes(fours[k // 2], np.int8)) for k in range(len(sums))]
+                totals = [np.int32(totals[k] + dots[k]) for k in range(len(sums))]
                 panel = advance(panel, 2 * SIDE)
         scales = [
             load_lanes(panel, k % 2 * SIDE, SIDE, SIDE) * steps[k // 2][run * stride]
@@ -192,7 +191,7 @@ def _kernel(int8_input: bool) -> Kernel:
 
     def run(
         task: int, rows: ConstPointer, x: Pointer, steps: Pointer, out: Pointer, panels: Pointer, pack: int,
-        many: int, batch: int, runs: int, sweep: int, step_pitch: int, units: int, tasks: int,
+        n_vectors: int, batch: int, runs: int, sweep: int, step_pitch: int, units: int, tasks: int,
     ) -> None:  # fmt: skip
         count, stride = rows[ROWS], np.int64(step_pitch > 1)
         blocks = (count + PANELS * width - 1) // (PANELS * width)
@@ -205,8 +204,8 @@ def _kernel(int8_input: bool) -> Kernel:
                 for p in range(used):
                     panel = advance(panels, p * sweep * size)
                     call(pack, address_of(rows), address_of(panel), top + p * width, first, depth)
-                for vector in range(begin, min(many, begin + batch), height):
-                    indices = [min(vector + m, many - 1) for m in range(height)]
+                for vector in range(begin, min(n_vectors, begin + batch), height):
+                    indices = [min(vector + m, n_vectors - 1) for m in range(height)]
                     starts = [advance(x, (indices[m] * runs + first) * RUN) for m in range(height)]
                     factors = [
                         advance(steps, indices[m] * step_pitch + first * stride) for m in range(height)
@@ -221,7 +220,7 @@ def _kernel(int8_input: bool) -> Kernel:
                             advance(out, vector * count + row),
                             count,
                             sums,
-                            many - vector,
+                            n_vectors - vector,
                             count - row,
                             first > 0,
                         )

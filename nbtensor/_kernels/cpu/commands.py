@@ -33,19 +33,22 @@ from nbtensor._runtime import kernel
 from nbtensor._runtime.executor import ZERO_SLOT
 from nbtensor._runtime.recorders import recorders
 
-MAX_WORDS, WITHIN = 128, -1
+MAX_WORDS = 128  # the most arguments and table entries of a recorded launch, which are built on the stack
+OWN_WORDS_SLOT = -1
 
 # The command's words are the kernel's address, a count, and a slot and an offset for each of the kernel's
-# arguments. Tables that hold addresses follow those arguments, and are reached through the slot `WITHIN`.
+# arguments. Tables that hold addresses follow those arguments, and are reached through `OWN_WORDS_SLOT`.
 _LAUNCH = f"""\
 own = on_stack(np.int64, {MAX_WORDS})
 for k in range(words[1]):
     slot = words[2 + 2 * k]
-    own[k] = select(slot == {WITHIN}, address_of(own), slots[max(slot, 0)]) + words[3 + 2 * k]
+    own[k] = select(slot == {OWN_WORDS_SLOT}, address_of(own), slots[max(slot, 0)]) + words[3 + 2 * k]
 call(words[0], address_of(own), task, thread)"""
 
 
 class HostRecorder(Recorder):
+    """The CPU's recorder. While it is active, this thread's kernels call its methods instead of running."""
+
     device, first_address = CPU, 0x5EC0 << 48
 
     def __init__(self) -> None:
@@ -81,6 +84,7 @@ class HostRecorder(Recorder):
     # Hand-written kernels
 
     def launch(self, launch: kernel.BoundKernel, tasks: int, threads: int) -> None:
+        """Record a kernel's launch, with each address among its arguments as a memory and an offset."""
         words = struct.unpack(f"{len(launch.words) // 8}q", launch.words)
         pairs = [*map(self.pair, words), (Memory(threads * launch.scratch_bytes, CPU), 0)]
         for k, argument in enumerate(launch.arguments):
@@ -90,7 +94,7 @@ class HostRecorder(Recorder):
                 if k not in launch.constants or not argument.flags.c_contiguous:
                     self.refuse()
                 if argument.dtype == int64 and argument.max() > self.first_address // 2:
-                    pairs[k] = WITHIN, 8 * len(pairs)
+                    pairs[k] = OWN_WORDS_SLOT, 8 * len(pairs)
                     pairs += map(self.pair, argument.ravel().tolist())
                 else:
                     pairs[k] = self.located(self.constant(argument))
@@ -187,12 +191,12 @@ class HostRecorder(Recorder):
                 return loop_launches.product(operands)
             return loop_launches.of_ufunc(ufunc, operands, calls_blas)
 
-        # the axes do not merge, so materialize the broadcast inputs
-        if (found := launch(*inputs, *out)) is None:
+        # If the axes do not merge, the broadcast inputs are materialized for a second try.
+        if (step := launch(*inputs, *out)) is None:
             ranks = [len(names) for names in loop_launches.core_axes(ufunc)]
             stack = out[0].shape[: out[0].ndim - ranks[ufunc.nin]]
             inputs = [
                 x.broadcast(stack + x.shape[x.ndim - n :]).copy() for x, n in zip(inputs, ranks, strict=False)
             ]
-        self.steps.append(found or launch(*inputs, *out) or self.refuse())
+        self.steps.append(step or launch(*inputs, *out) or self.refuse())
         return out[0] if len(out) == 1 else tuple(out)

@@ -1,4 +1,4 @@
-"""The kernels of calibrated rounding, which compensates each weight's rounding error in later weights.
+"""The kernels of GPTQ, which compensates each weight's rounding error in later weights.
 
 Rows of weights are independent, so each lane of a vector takes one. Every matrix here is therefore
 transposed: it has a row for each input, or for each group of inputs.
@@ -70,10 +70,7 @@ def _width() -> int:
 
 
 def _coder(scheme: Scheme, shifted: bool) -> tuple[Function, Function]:
-    """Return the functions that encode a value and decode a code.
-
-    Each also takes the scale and the offset.
-    """
+    """Return the functions that encode a value and decode a code, given the scale and the offset."""
     return (
         scalar_function(formula(scheme.encoded(shifted), (float32,) * 3, scheme.code)),
         scalar_function(formula(scheme.decoded(shifted), (scheme.code, float32, float32), float32)),
@@ -82,6 +79,7 @@ def _coder(scheme: Scheme, shifted: bool) -> tuple[Function, Function]:
 
 @functools.cache
 def _search(scheme: Scheme, shifted: bool) -> Kernel:
+    """Return the kernel of `best_scales`. It copies a group to the cache once, and tries every clip on it."""
     width = _width()
     signed = scheme.signed_peak
     code_of, value_of = _coder(scheme, shifted)
@@ -106,9 +104,8 @@ def _search(scheme: Scheme, shifted: bool) -> Kernel:
                     low, high, extreme = min(low, x), max(high, x), select(abs(x) > abs(extreme), x, extreme)
                 if not shifted:
                     low = high = extreme if signed else abs(extreme)
-                unit = np.float32(1) / max(
-                    abs(extreme), np.float32(SMALLEST_NORMAL)
-                )  # keeps squares in range
+                # Errors are measured relative to the largest magnitude, which keeps their squares in range.
+                unit = np.float32(1) / max(abs(extreme), np.float32(SMALLEST_NORMAL))
                 least, best_scale, best_offset = zero, zero, zero
                 for choice in range(choices):
                     scale, total = restored(stored(step_of(low, high, clips[choice]))), zero
@@ -129,6 +126,7 @@ def _search(scheme: Scheme, shifted: bool) -> Kernel:
 
 @functools.cache
 def _round(scheme: Scheme, shifted: bool) -> Kernel:
+    """Return the kernel that rounds one band of inputs in order, with the band's errors in the cache."""
     width, (code_of, value_of) = _width(), _coder(scheme, shifted)
 
     def band(

@@ -27,19 +27,19 @@ def losses(x: Array, labels: Array) -> tuple[Array, Array, Array]:
     """
     rows, length = x.shape
     tasks = tuning.task_count(x.size, rows)
-    found = (
+    results = (
         buffer_pool.empty((rows,), float64),
         buffer_pool.empty((rows, 2), x.dtype),
         buffer_pool.empty((rows,), int64),
     )
-    _forward(x.dtype).run(tasks, x, labels, *found, rows, length, tasks)
-    return found
+    _forward(x.dtype).run(tasks, x, labels, *results, rows, length, tasks)
+    return results
 
 
-def gradient(x: Array, parts: Array, labels: Array, g: Array, divisor: int) -> Array:
+def gradient(x: Array, shifts: Array, labels: Array, g: Array, divisor: int) -> Array:
     """Return the gradient of `sum(losses) / divisor`, whose cotangent is the one element of `g`."""
     out, tasks = buffer_pool.empty(x.shape, x.dtype), tuning.task_count(x.size, len(x))
-    _backward(x.dtype).run(tasks, x, parts, labels, g, out, *x.shape, divisor, tasks)
+    _backward(x.dtype).run(tasks, x, shifts, labels, g, out, *x.shape, divisor, tasks)
     return out
 
 
@@ -55,7 +55,7 @@ def _forward(dtype: DType) -> Kernel:
     """Two passes over a row in cache: its maximum, and the sum of exponentials. The next is prefetched."""
 
     def run(
-        task: int, x: Pointer, labels: Pointer, out: Pointer, parts: Pointer, saved_labels: Pointer,
+        task: int, x: Pointer, labels: Pointer, out: Pointer, shifts: Pointer, saved_labels: Pointer,
         rows: int, length: int, tasks: int,
     ) -> None:  # fmt: skip
         whole = length - length % WIDTH
@@ -71,7 +71,7 @@ def _forward(dtype: DType) -> Kernel:
                 totals += exp_nonpositive(load_lanes(row, i, WIDTH, WIDTH) - maximum)
             log_sum = math.log(fold_lanes(totals, "add"))
             out[r], saved_labels[r] = np.float64(maximum) - row[labels[r]] + log_sum, labels[r]
-            parts[2 * r], parts[2 * r + 1] = maximum, log_sum
+            shifts[2 * r], shifts[2 * r + 1] = maximum, log_sum
 
     return Kernel(run, (dtype,), native.DIRECT)
 
@@ -81,17 +81,17 @@ def _backward(dtype: DType) -> Kernel:
     """One pass: recompute the softmax from the saved maximum and log-sum, and subtract 1 at the label."""
 
     @jitable
-    def gradients(x: Scalar, parts: Pointer, label: int, scale: Scalar) -> Scalar:
+    def gradients(x: Scalar, shifts: Pointer, label: int, scale: Scalar) -> Scalar:
         is_label = np.int32(lane_numbers(WIDTH)) == np.int32(max(-1, min(label, WIDTH)))
-        return chain(splat(scale, WIDTH), exp_nonpositive(x - parts[0] - parts[1]) - like(x, is_label))
+        return chain(splat(scale, WIDTH), exp_nonpositive(x - shifts[0] - shifts[1]) - like(x, is_label))
 
     def run(
-        task: int, x: Pointer, parts: Pointer, labels: Pointer, g: Pointer, out: Pointer,
+        task: int, x: Pointer, shifts: Pointer, labels: Pointer, g: Pointer, out: Pointer,
         rows: int, length: int, divisor: int, tasks: int,
     ) -> None:  # fmt: skip
         whole, scale = length - length % WIDTH, like(x[0], g[0] / divisor)
         for r in range(rows * task // tasks, rows * (task + 1) // tasks):
-            row, target, own = advance(x, r * length), advance(out, r * length), advance(parts, 2 * r)
+            row, target, own = advance(x, r * length), advance(out, r * length), advance(shifts, 2 * r)
             for i in range(0, whole, WIDTH):
                 store_lanes(
                     target, i, WIDTH, gradients(load_lanes(row, i, WIDTH, WIDTH), own, labels[r] - i, scale)

@@ -36,7 +36,7 @@ from nbtensor._kernels.cpu.lane_bands import (
     stager,
 )
 from nbtensor._kernels.cpu.move import LINE
-from nbtensor._kernels.layout import SlidingWindow
+from nbtensor._kernels.layout import SlidingWindows
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, fma, prefetch
@@ -44,16 +44,17 @@ from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.lanes import load_lanes, splat, store_lanes
 
-# Up to this product of a group's inputs and outputs, it is best to vectorize across groups.
+# Up to this product of a group's inputs and outputs, it is best to vectorize across groups. The first limit
+# is for a convolution, and the second for the gradient of its weights.
 NARROW, NARROW_FOR_WEIGHTS = 16, 64
-TAPS = 9  # taps whose gradients are accumulated in one pass
+TAPS = 9  # taps whose gradients are accumulated in one pass, each in a register
 UNITS = 16  # the weight gradient is split into this many units, if it has fewer vectors of groups
 
 
 def bands_for(
     x: Array,
     weight: Shape,
-    windows: tuple[SlidingWindow, SlidingWindow],
+    windows: SlidingWindows,
     out: Array,
     transposed: bool,
     max_pairs: int,
@@ -123,6 +124,7 @@ def _prefetch_span(start: int, size: int) -> int:
 
 @functools.cache
 def _correlation(dtype: DType) -> Kernel:
+    """Return the kernel that stages a band, sums `TILE` results at a time, and transposes them back."""
     item = dtype.type
     lanes = lanes_for(dtype)
     size = dtype.itemsize
@@ -188,14 +190,15 @@ def _correlation(dtype: DType) -> Kernel:
                     sum_tile(sums, advance(tiles, k * (2 * TILE + 2)), staged, terms, output_filters, start)
                 for r in range(0, rows, run_rows):
                     to = address_of(advance(out, (number * outputs + output) * area + corner + r * width))
-                    found = address_of(advance(sums, r * record[ACROSS + BAND] * lanes))
-                    call(record[SCATTER], to, outputs * area, found, used, run_rows * columns)
+                    row_sums = address_of(advance(sums, r * record[ACROSS + BAND] * lanes))
+                    call(record[SCATTER], to, outputs * area, row_sums, used, run_rows * columns)
 
     return Kernel(run, (dtype,), native.DIRECT)
 
 
 @functools.cache
 def _gradient(dtype: DType) -> Kernel:
+    """Return the kernel that stages a band and its cotangent, and sums their products for each tap."""
     item = dtype.type
     lanes = lanes_for(dtype)
     size = dtype.itemsize

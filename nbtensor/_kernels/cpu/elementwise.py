@@ -10,7 +10,7 @@ from nbtensor._base.dtypes import Array, DType, float32, is_half
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.tile_loops import launcher, plain_shape
+from nbtensor._kernels.cpu.tile_loops import c_order_shape, launcher
 from nbtensor._kernels.layout import result_layout
 from nbtensor._kernels.scalar.program import Program, cast
 from nbtensor._runtime import buffer_pool
@@ -29,7 +29,7 @@ def evaluate(program: Program, arrays: Sequence[Array], out: Array | None = None
     if recorders and (recording := recorder()):
         return recording.evaluate(program, arrays, out)
     if out is None:
-        if type(shape := plain_shape()(*arrays)) is tuple:
+        if type(shape := c_order_shape()(*arrays)) is tuple:
             out = buffer_pool.empty(shape, program.dtype)
         else:
             shape, order = _result_layout(tuple([(a.shape, a.strides) for a in arrays]))
@@ -51,7 +51,7 @@ def compute(
 ) -> Array:
     """Run `program`, or the equivalent `ufunc` if there is one and `size` is small.
 
-    A `size` of -1 forces it.
+    A `size` of -1 selects the ufunc, however large the arrays are.
     """
     if recorders and (recording := recorder()):
         if ufunc is None or size >= 0:
@@ -61,8 +61,8 @@ def compute(
         return evaluate(program, arrays, out)
     if size < 0:  # the arrays may be large
         result = np.asarray(buffer_pool.reclaiming(quiet().run, ufunc, *arrays))
-    # so the ufunc gives the dtype of `out`
     elif out is not None and type(ufunc) is np.ufunc and len(program.steps) == 1:
+        # A program of one step ends in no cast, so the ufunc gives the dtype of `out`.
         return quiet().run(ufunc, *arrays, out=out)
     else:
         result = np.asarray(quiet().run(ufunc, *arrays))
@@ -91,10 +91,9 @@ def _conversion(source: DType, target: DType) -> tuple[Program, int]:
     """Return the program for a cast, and NumPy's cutoff factor for it on contiguous arrays."""
     if source == target:
         return Program((source,)), tuning.numpy_cutoff_factor(source)
-    is_slow = is_half(source) or is_half(target)
-    return cast(source, target), 1 if is_slow else min(
-        tuning.numpy_cutoff_factor(source), tuning.numpy_cutoff_factor(target)
-    )
+    if is_half(source) or is_half(target):  # NumPy converts these slowly
+        return cast(source, target), 1
+    return cast(source, target), min(tuning.numpy_cutoff_factor(source), tuning.numpy_cutoff_factor(target))
 
 
 def copy(x: Array, dtype: DType | None = None) -> Array:
@@ -117,6 +116,7 @@ def widened(x: Array) -> Array:
 
 
 def full(shape: Shape, value: Array) -> Array:
+    """Return an array filled with the 0-d array `value`, in its dtype."""
     return assign(buffer_pool.empty(shape, value.dtype), value)
 
 
@@ -143,7 +143,9 @@ def concatenate(arrays: Sequence[Array], axis: int, dtype: DType) -> Array:
     if out.size < tuning.small_size * len(arrays) and not recorder():
         return np.concatenate([a.astype(dtype, copy=False) for a in arrays], axis, out=out)
     for part in arrays:
-        assign(out[(slice(None),) * axis + (slice(start, start := start + part.shape[axis]),)], part)
+        stop = start + part.shape[axis]
+        assign(out[(slice(None),) * axis + (slice(start, stop),)], part)
+        start = stop
     return out
 
 

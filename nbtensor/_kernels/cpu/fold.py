@@ -31,10 +31,9 @@ BANDS = (4, 16)
 # Rows this long are read as four streams, which use more of the memory's bandwidth. Shorter streams use
 # less of it, and on AMD's processors one stream is always quickest.
 MULTI_STREAM_LENGTH = 1 << 15
-PREFETCH_BYTES = (
-    1 << 14
-)  # bytes by which rows are prefetched, since the processor's own prefetcher stops at each page
-NO_POSITION = 2**63 - 1
+# Rows are prefetched this far ahead, since the processor's own prefetcher stops at each page.
+PREFETCH_BYTES = 1 << 14
+NO_POSITION = 2**63 - 1  # the position with which argmax starts, which loses a tie to any real one
 
 
 @jitable
@@ -59,7 +58,7 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
     """Return the number of lanes in a vector, and three functions that read a tile.
 
     `row_of(frame, row)` returns a pointer to that row of each input. `terms(pointers, column, count)` returns
-    a vector of the program's results. `ahead(pointers, column, distance)` prefetches the first input
+    a vector of the program's results. `prefetch_input(pointers, column, distance)` prefetches the first input
     `distance` bytes further on.
     """
     width = width_of(program)
@@ -78,8 +77,9 @@ def _reader(program: Program) -> tuple[int, Function, Function, Function]:
         for offset in range(0, width * program.inputs[0].itemsize, LINE)
     ]
     row_of = define("row_of(frame, row)", [f"return ({pointers})"])
-    ahead = define("ahead(p, i, distance)", fetches)
-    return width, jitable(row_of), jitable(define("terms(p, i, count)", body, **vars(lanes))), jitable(ahead)
+    prefetch_input = define("prefetch_input(p, i, distance)", fetches)
+    terms = define("terms(p, i, count)", body, **vars(lanes))
+    return width, jitable(row_of), jitable(terms), jitable(prefetch_input)
 
 
 @direct
@@ -91,13 +91,13 @@ def phases(fold: Fold) -> Function:
     own, and 0 if all share one. `extra` points to the parameter of `finish`. For argmax, it is the distance
     in bytes from the keys to their positions.
     """
-    return _locating(fold) if fold.combine == "argmax" else _combining(fold)
+    return _argmax_phases(fold) if fold.combine == "argmax" else _reduction_phases(fold)
 
 
-def _combining(fold: Fold) -> Function:
+def _reduction_phases(fold: Fold) -> Function:
     """Return the phases of a sum, product or maximum."""
     assert fold.finish is not None
-    width, row_of, terms, ahead = _reader(fold.terms)
+    width, row_of, terms, prefetch_input = _reader(fold.terms)
     combine, total_type, how = COMBINE[fold.combine], fold.terms.dtype.type, fold.combine
     result_type = in_memory(fold.finish.dtype).type
     start = np.iinfo(total_type).min if how == "max" else int(how == "multiply")
@@ -106,16 +106,11 @@ def _combining(fold: Fold) -> Function:
     streams = not tuning.processor().startswith("znver")
 
     def run(phase: int, at: int, state: int, other: int, rows: int, columns: int, extra: int) -> None:
-        frame, totals, identity = (
-            pointer(at, np.int64),
-            pointer(state, total_type),
-            splat(total_type(start), width),
-        )
+        frame, totals = pointer(at, np.int64), pointer(state, total_type)
+        identity = splat(total_type(start), width)
         if phase == ALONG:
-            whole, part = (
-                columns & -width,
-                columns >> 2 & -width if streams and columns >= MULTI_STREAM_LENGTH else 0,
-            )
+            whole = columns & -width
+            part = columns >> 2 & -width if streams and columns >= MULTI_STREAM_LENGTH else 0
             for row in range(rows):
                 p, total = row_of(frame, row), identity
                 if streams:
@@ -123,10 +118,10 @@ def _combining(fold: Fold) -> Function:
                         for stream in range(4):
                             total = combine(total, terms(p, i + stream * part, width))
                 for i in range(4 * part, whole, width):
-                    ahead(p, i, PREFETCH_BYTES)
+                    prefetch_input(p, i, PREFETCH_BYTES)
                     total = combine(total, terms(p, i, width))
                 if whole < columns:
-                    ahead(p, whole, PREFETCH_BYTES)
+                    prefetch_input(p, whole, PREFETCH_BYTES)
                     rest = terms(p, whole, columns - whole)
                     total = combine(total, select(first_lanes(columns - whole, width), rest, identity))
                 totals[row * other] = combine(totals[row * other], fold_lanes(total, how))
@@ -138,7 +133,7 @@ def _combining(fold: Fold) -> Function:
                 lines, done = [row_of(frame, top + k) for k in range(BANDS[0])], columns & -width
                 for i in range(0, done, width):
                     for k in unrolled_range(BANDS[0]):
-                        ahead(lines[k], i, band * frame[PITCH])
+                        prefetch_input(lines[k], i, band * frame[PITCH])
                     own = terms(lines[0], i, width)
                     for k in unrolled_range(1, BANDS[0]):
                         own = combine(own, terms(lines[k], i, width))
@@ -149,7 +144,7 @@ def _combining(fold: Fold) -> Function:
                 if phase == ACROSS:
                     own = identity
                     for row in range(top, min(top + band, rows)):
-                        ahead(row_of(frame, row), i, max(PREFETCH_BYTES, band * frame[PITCH]))
+                        prefetch_input(row_of(frame, row), i, max(PREFETCH_BYTES, band * frame[PITCH]))
                         own = combine(own, terms(row_of(frame, row), i, count))
                     total = combine(total, own)
                 elif phase == START:
@@ -157,8 +152,8 @@ def _combining(fold: Fold) -> Function:
                 elif phase == MERGE:
                     total = combine(total, load_lanes(pointer(other, total_type), i, count, width))
                 else:
-                    found = finish(total, pointer(extra, np.float64)[0])
-                    store_lanes(pointer(other, result_type), i, count, found)
+                    results = finish(total, pointer(extra, np.float64)[0])
+                    store_lanes(pointer(other, result_type), i, count, results)
                 store_lanes(totals, i, count, total)
 
     return run
@@ -166,13 +161,14 @@ def _combining(fold: Fold) -> Function:
 
 @jitable
 def _better(best: Scalar, where: Scalar, key: Scalar, position: Scalar) -> tuple[Scalar, Scalar]:
+    """Return the greater key and its position. Of equal keys, the earlier position wins."""
     wins = (key > best) | ((key == best) & (position < where))
     return select(wins, key, best), select(wins, position, where)
 
 
-def _locating(fold: Fold) -> Function:
+def _argmax_phases(fold: Fold) -> Function:
     """Return the phases of argmax. Along a row, each lane keeps its best key and where it first occurred."""
-    width, row_of, terms, ahead = _reader(fold.terms)
+    width, row_of, terms, prefetch_input = _reader(fold.terms)
     key_type, counter = fold.terms.dtype.type, SLOT * (len(fold.terms.inputs) + 1)
     lowest = np.iinfo(key_type).min
 
@@ -185,14 +181,14 @@ def _locating(fold: Fold) -> Function:
             for row in range(rows):
                 p, best, found_at = row_of(frame, row), identity, splat(np.int32(0), width)
                 for i in range(0, whole, width):
-                    ahead(p, i, PREFETCH_BYTES)
+                    prefetch_input(p, i, PREFETCH_BYTES)
                     key = terms(p, i, width)
                     best, found_at = (
                         _greater(key, best),
                         select(key > best, splat(np.int32(i), width), found_at),
                     )
                 if whole < columns:
-                    ahead(p, whole, PREFETCH_BYTES)
+                    prefetch_input(p, whole, PREFETCH_BYTES)
                     key = select(
                         first_lanes(columns - whole, width), terms(p, whole, columns - whole), identity
                     )
@@ -224,7 +220,7 @@ def _locating(fold: Fold) -> Function:
                 else:  # positions increase down a tile, so within it the first of equal keys wins
                     best_key, found_at = identity, splat(np.int32(top), width)
                     for row in range(top, min(top + band, rows)):
-                        ahead(row_of(frame, row), i, max(PREFETCH_BYTES, band * frame[PITCH]))
+                        prefetch_input(row_of(frame, row), i, max(PREFETCH_BYTES, band * frame[PITCH]))
                         key = terms(row_of(frame, row), i, count)
                         best_key, found_at = (
                             _greater(key, best_key),

@@ -24,7 +24,7 @@ from nbtensor._runtime.native import direct
 from nbtensor._runtime.recorders import recorder
 from nbtensor._runtime.thread_count import get_num_threads
 
-MAX_ARGUMENTS = 11
+MAX_ARGUMENTS = 11  # every routine is called with this many, and ignores those that it does not take
 MAX_INTEGER = 2**31 - 1  # the largest Fortran integer
 THREADED = 1 << 10  # from this many elements in an operand, a routine may start BLAS's threads
 
@@ -34,7 +34,7 @@ ROUTINE, COUNT, TASKS, ARGUMENTS = range(4)
 SCALAR, ARRAY, PER_TASK = range(3)
 
 ITEM_COUNT = object()
-"""Stands for the number of items in a task. The routine is then called once a task, on its first item."""
+"""Stands for the number of items in a task. The routine is then called once per task, on its first item."""
 
 
 def for_each(name: str, dtype: DType, count: int, *arguments: Any, is_large: bool = False) -> None:
@@ -71,10 +71,7 @@ def for_each(name: str, dtype: DType, count: int, *arguments: Any, is_large: boo
 
 
 def _encode_argument(x: Any, dtype: DType) -> tuple[int, int, int]:
-    """Return an argument's kind, value and stride.
-
-    A scalar's value is a word whose low bytes Fortran reads.
-    """
+    """Return an argument's kind, value and stride. Fortran reads a scalar from the value's low bytes."""
     if type(x) is int:
         if x > MAX_INTEGER:
             raise ValueError(
@@ -99,7 +96,10 @@ def routine(name: str, dtype: DType) -> int:
 @direct
 def _caller() -> Function:
     def run(arguments: int, task: int, thread: int) -> None:
-        """A scalar is followed by a word of zeros, which is the imaginary part of a complex one."""
+        """Call the routine on a task's items.
+
+        Each scalar is followed by a word of zeros, which is the imaginary part of a complex one.
+        """
         words = pointer(arguments, np.int64)
         scalars, p = on_stack(np.int64, 2 * MAX_ARGUMENTS), on_stack(np.int64, MAX_ARGUMENTS)
         first, stop = words[COUNT] * task // words[TASKS], words[COUNT] * (task + 1) // words[TASKS]

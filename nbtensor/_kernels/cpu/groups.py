@@ -13,9 +13,9 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, computed, int64, uint8
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.move import LINE, fetch
+from nbtensor._kernels.cpu.move import LINE, prefetch_bytes
 from nbtensor._kernels.cpu.picks import FETCHED_BYTES
-from nbtensor._kernels.cpu.segments import merging
+from nbtensor._kernels.cpu.segments import combiner_of
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.keys import sort_key
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
@@ -46,7 +46,7 @@ def _split(x: Array, groups: int, entries: int) -> _Split:
     """Split the rows of `x`, for tables with `entries` elements for each column of each group."""
     rows, width = x.shape
     most = min(MAX_PIECES, x.size // tuning.segment_piece, rows // (ROWS_PER_ENTRY * groups * entries))
-    pieces = 1 << max(most, 1).bit_length() - 1
+    pieces = 1 << (max(most, 1).bit_length() - 1)  # rounded down to a power of two
     owners = tuning.task_count(x.size // pieces, min(groups, -(-get_num_threads() // pieces)))
     return _Split(rows, groups, width, pieces, owners, groups * width * entries + 2 * LINE)
 
@@ -90,37 +90,38 @@ def _range_of(part: int, parts: int, size: int) -> tuple[int, int]:
 @jitable
 def _filter(ids: Pointer, start: int, stop: int, low: int, high: int, filtered: Pointer) -> Scalar:
     """List the rows whose ids are in `range(low, high)`, without branches, and return their number."""
-    found: Scalar = 0
+    kept: Scalar = 0
     for i in range(start, stop):
-        filtered[found] = i
-        found += np.uint64(np.int64(ids[i]) - low) < np.uint64(high - low)
-    return found
+        filtered[kept] = i
+        kept += np.uint64(np.int64(ids[i]) - low) < np.uint64(high - low)
+    return kept
 
 
 @kernel_family
 def _accumulate(fold: Fold) -> Function:
-    """For a single column, a maximum's keys are computed by a vector loop.
+    """Return the kernel that adds each row of a piece to its id's entry in that piece's table.
 
-    Scalar code would branch on signs.
+    For a single column, a maximum's keys are first computed by a vector loop, since scalar code would branch
+    on their signs.
     """
     term = scalar_function(fold.terms)
-    merge, first = merging(fold)
+    merge, first = combiner_of(fold)
     kind = fold.terms.dtype.type
     size, total_size = fold.terms.inputs[0].itemsize, fold.terms.dtype.itemsize
     is_staged = fold.combine == "max"
 
     @jitable
-    def plain(value: Scalar, centers: Pointer, entry: Scalar) -> Scalar:
+    def uncentered(value: Scalar, centers: Pointer, entry: Scalar) -> Scalar:
         return term(value)
 
     @jitable
     def centered(value: Scalar, centers: Pointer, entry: Scalar) -> Scalar:
         return term(value, centers[entry])
 
-    term_at = plain if len(fold.terms.inputs) == 1 else centered
+    term_at = uncentered if len(fold.terms.inputs) == 1 else centered
 
     @jitable
-    def column(
+    def accumulate_column(
         totals: Pointer,
         x: Pointer,
         ids: Pointer,
@@ -158,7 +159,7 @@ def _accumulate(fold: Fold) -> Function:
         for batch in range((stop - start + BATCH - 1) // BATCH):
             at, end = start + batch * BATCH, min(stop, start + batch * BATCH + BATCH)
             if width == 1:
-                column(
+                accumulate_column(
                     totals,
                     advance(x, at),
                     advance(ids, at),
@@ -170,13 +171,13 @@ def _accumulate(fold: Fold) -> Function:
                     owners > 1,
                 )
                 continue
-            found = _filter(ids, at, end, low, high, filtered)
-            for j in range(found):
+            kept = _filter(ids, at, end, low, high, filtered)
+            for j in range(kept):
                 if is_scattered:
-                    upcoming = filtered[min(j + PREFETCH_DISTANCE, found - 1)]
-                    fetch(address_of(advance(x, upcoming * width)), min(width * size, FETCHED_BYTES))
+                    upcoming = filtered[min(j + PREFETCH_DISTANCE, kept - 1)]
+                    prefetch_bytes(address_of(advance(x, upcoming * width)), min(width * size, FETCHED_BYTES))
                     ahead = advance(totals, np.int64(ids[upcoming]) * width)
-                    fetch(address_of(ahead), min(width * total_size, FETCHED_BYTES))
+                    prefetch_bytes(address_of(ahead), min(width * total_size, FETCHED_BYTES))
                 row, base = advance(x, filtered[j] * width), np.int64(ids[filtered[j]]) * width
                 for c in range(width):
                     totals[base + c] = merge(totals[base + c], term_at(row[c], centers, base + c))
@@ -186,7 +187,8 @@ def _accumulate(fold: Fold) -> Function:
 
 @kernel_family
 def _merge(fold: Fold) -> Function:
-    finish, (merge, _) = scalar_function(fold.finish), merging(fold)
+    """Return the kernel that merges the tables in order, and applies the final step of `fold`."""
+    finish, (merge, _) = scalar_function(fold.finish), combiner_of(fold)
 
     def run(task: int, tables: Pointer, out: Pointer, size: int, pieces: int, pitch: int, tasks: int) -> None:
         start, stop = _range_of(task, tasks, size)
@@ -210,6 +212,7 @@ def _beats(key: int, row: int, heap: Pointer, entry: int) -> bool:
 
 @jitable
 def _replace_root(heap: Pointer, size: int, key: int, row: int) -> None:
+    """Replace the worst entry of a heap, and sift the new one down."""
     entry = 0
     while 2 * entry + 1 < size:
         left = 2 * entry + 1
@@ -246,13 +249,13 @@ def _select(
         if width == 1:
             for i in range(at, end):
                 keys[i - at] = sort_key(x[i], flip)
-        found = _filter(ids, at, end, low, high, filtered)
-        for j in range(found):
+        kept = _filter(ids, at, end, low, high, filtered)
+        for j in range(kept):
             if 8 * pitch > CACHED_BYTES:
                 upcoming = advance(
-                    heaps, np.int64(ids[filtered[min(j + PREFETCH_DISTANCE, found - 1)]]) * span
+                    heaps, np.int64(ids[filtered[min(j + PREFETCH_DISTANCE, kept - 1)]]) * span
                 )
-                fetch(address_of(upcoming), min(8 * span, FETCHED_BYTES, LINE * width))
+                prefetch_bytes(address_of(upcoming), min(8 * span, FETCHED_BYTES, LINE * width))
             i, base = filtered[j], advance(heaps, np.int64(ids[filtered[j]]) * span)
             if width == 1:
                 _offer(base, k, keys[i - at], i)

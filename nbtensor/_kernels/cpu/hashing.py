@@ -21,10 +21,10 @@ from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.thread_count import get_num_threads
 
 REPEATS = 4  # if the average key occurs less often than this, a sort is faster
-# The least and the most. A collision costs a mispredicted branch, so a table that fits in cache is kept
-# sparse.
+# The fewest and the most slots for each key. A collision costs a mispredicted branch, so a table is made
+# sparser for as long as it fits in cache.
 SLOTS_PER_KEY = (3, 32)
-CACHED_SLOTS = 1 << 17
+CACHED_SLOTS = 1 << 17  # the largest table that counts as fitting in cache
 LONGEST_PROBE = 256  # slots; keys that collide more are left to the sort, so that no input is quadratic
 PREFETCH_DISTANCE = 32  # in keys
 SAMPLE = 4  # the sample size over the square root of the array's, which is enough to show repeats
@@ -42,22 +42,23 @@ def unique_inverse(x: Array) -> tuple[Array, Array] | None:
 
 
 def _candidates(keys: Array) -> Iterator[Array]:
-    """Yield the distinct keys of a sample, if each repeats there and so they may be all. Then yield all."""
+    """Yield sorted arrays that may hold every distinct key, the cheapest first.
+
+    If each key of a sample repeats within it, the sample probably has them all. The next try collects the
+    keys of the whole array.
+    """
     sampled = np.random.default_rng(0).integers(keys.size, size=SAMPLE * math.isqrt(keys.size))
     seen, counts = np.unique(keys[np.append(0, sampled)], return_counts=True)
     once, twice = int((counts == 1).sum()), int((counts == 2).sum())
     if not once:
         yield seen
     expected = len(seen) + once * (once - 1) // (2 * twice + 2)  # Chao's estimate
-    if (found := _distinct(keys, expected)) is not None:
-        yield found
+    if (distinct := _distinct(keys, expected)) is not None:
+        yield distinct
 
 
 def _distinct(keys: Array, expected: int) -> Array | None:
-    """Return the sorted distinct keys, or None if they are too many.
-
-    A set that overflows is retried larger.
-    """
+    """Return the sorted distinct keys, or None if they are too many. A set that overflows is enlarged."""
     while expected * REPEATS <= keys.size:
         bits = _bits_for(expected)
         tasks = tuning.task_count(keys.size, min(get_num_threads(), keys.size // (REPEATS * expected)))
@@ -66,8 +67,8 @@ def _distinct(keys: Array, expected: int) -> Array | None:
         _collect.run(tasks, keys.view(int64), sets, sizes, keys.size, bits, tasks)
         if sizes.min() >= 0:
             parts = [row[:size].view(keys.dtype) for row, size in zip(sets, sizes, strict=True)]
-            found = sort.sort(np.concatenate([keys[:1], *parts]), False)
-            return mask.compress(found, np.append(True, found[1:] != found[:-1]))
+            distinct = sort.sort(np.concatenate([keys[:1], *parts]), False)
+            return mask.compress(distinct, np.append(True, distinct[1:] != distinct[:-1]))
         expected = 1 << bits
     return None
 
@@ -86,6 +87,7 @@ def _ranks(values: Array, keys: Array) -> Array | None:
 
 
 def _bits_for(keys: int) -> int:
+    """Return the base-2 logarithm of the size of a table for this many keys."""
     fewest, most = SLOTS_PER_KEY
     return (max(fewest * keys, min(most * keys, CACHED_SLOTS)) - 1).bit_length()
 
@@ -112,10 +114,7 @@ def _slot(table: Pointer, step: int, bits: int, key: int, free: int) -> Scalar:
 def _collect(
     task: int, keys: Pointer, sets: Pointer, sizes: Pointer, count: int, bits: int, tasks: int
 ) -> None:
-    """Fill a set for each task, and compact its keys to its start.
-
-    Its size is -1 if it got over half full.
-    """
+    """Fill a set for each task, and compact its keys to its start. A set over half full gets size -1."""
     table, free, remaining = advance(sets, task << bits), keys[0], 1 << bits - 1
     for slot in range(1 << bits):
         table[slot] = free
@@ -164,6 +163,7 @@ def _build_table(
 def _look_up(
     task: int, keys: Pointer, table: Pointer, out: Pointer, failed: Pointer, count: int, bits: int, tasks: int
 ) -> None:
+    """Store each key's rank in `out`, or set `failed` if the table lacks one."""
     if failed[0]:
         return
     is_large = 1 << bits > CACHED_SLOTS

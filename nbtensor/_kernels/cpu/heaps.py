@@ -16,33 +16,30 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
 
 
-def for_tasks(queries: int, tasks: int, k: int) -> tuple[Array, Array]:
-    """Allocate the scores and indices of one heap for each query and task.
-
-    A task must `empty` its own first.
-    """
+def allocate(queries: int, tasks: int, k: int) -> tuple[Array, Array]:
+    """Allocate the scores and indices of a heap for each query and task. Each task must `clear` its own."""
     return buffer_pool.empty((queries, tasks, k), float32), buffer_pool.empty((queries, tasks, k), int64)
 
 
-def merged(scores: Array, indices: Array, flag: Array, negates: bool) -> tuple[Array, Array] | None:
+def merge(scores: Array, indices: Array, flag: Array, negates: bool) -> tuple[Array, Array] | None:
     """Return the best scores of all tasks, best first and negated if `negates`, and their indices.
 
     If some query has fewer than `k`, set `flag` and return None.
     """
     queries, parts, k = scores.shape
     tasks = tuning.task_count(16 * scores.size, len(scores))
-    found = buffer_pool.empty((queries, k), float32), buffer_pool.empty((queries, k), int64)
-    _MERGE.run(tasks, scores, indices, *found, flag, queries, parts, k, negates, tasks)
-    return found if is_clear(flag) else None
+    best = buffer_pool.empty((queries, k), float32), buffer_pool.empty((queries, k), int64)
+    _MERGE.run(tasks, scores, indices, *best, flag, queries, parts, k, negates, tasks)
+    return best if is_clear(flag) else None
 
 
 def new_flag() -> Array:
-    """Allocate an uninitialized flag for `merged`. The search kernel must clear it."""
+    """Allocate an uninitialized flag for `merge`. The search kernel must clear it."""
     return buffer_pool.empty((1,), uint8)
 
 
 @jitable
-def empty(scores: Pointer, indices: Pointer, k: int) -> None:
+def clear(scores: Pointer, indices: Pointer, k: int) -> None:
     for i in range(k):
         scores[i], indices[i] = -math.inf, -1
 
@@ -66,6 +63,7 @@ def _replace_worst(scores: Pointer, indices: Pointer, k: int, score: Scalar, ind
 
 @jitable
 def offer(scores: Pointer, indices: Pointer, k: int, score: Scalar, index: int) -> None:
+    """Put a score into the heap, if it beats the worst one there."""
     if _is_worse(scores[0], indices[0], score, index):
         _replace_worst(scores, indices, k, score, index)
 
@@ -74,6 +72,7 @@ def _merge(
     task: int, scores: Pointer, indices: Pointer, best: Pointer, best_indices: Pointer, flag: Pointer,
     queries: int, parts: int, k: int, negates: int, tasks: int,
 ) -> None:  # fmt: skip
+    """Merge each query's heaps into the first, and pop that from the worst to the best."""
     for query in range(queries * task // tasks, queries * (task + 1) // tasks):
         heap, rows = advance(scores, query * parts * k), advance(indices, query * parts * k)
         for i in range(k, parts * k):

@@ -12,7 +12,7 @@ from nbtensor._base import indexing, shapes
 from nbtensor._base.dtypes import SIGNED, Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, ordered_scatter, tuning
-from nbtensor._kernels.cpu.move import LINE, copy_run, fetch, stream
+from nbtensor._kernels.cpu.move import LINE, copy_run, prefetch_bytes, stream_bytes
 from nbtensor._kernels.cpu.picks import FETCHED_BYTES, PREFETCH_DISTANCE, access_of, offset_of
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.scalar.fold import extreme_of
@@ -39,8 +39,8 @@ def check(index: Array, size: int, axis: int, op: str) -> None:
         distance = formula("select(x < like(x, 0), ~x, x)", (index.dtype,), index.dtype)
         farthest = reduce(extreme_of(distance, True), [index], tuple(range(index.ndim))).item()
     if farthest >= size:
-        culprit = farthest if int(index.max()) == farthest else ~farthest
-        raise IndexError(f"{op}: index {culprit} is out of bounds for axis {axis} with size {size}")
+        bad_index = farthest if int(index.max()) == farthest else ~farthest
+        raise IndexError(f"{op}: index {bad_index} is out of bounds for axis {axis} with size {size}")
 
 
 def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
@@ -48,7 +48,7 @@ def gather(x: Array, axis: int, indices: Sequence[Array]) -> Array:
     shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
     size = math.prod(shape)
     if not tuning.left_to_numpy(_numpy_cost(shape, indices, x.dtype), x.dtype):
-        return _gathered(x, axis, indices, shape)
+        return _run_gather(x, axis, indices, shape)
     if not tuning.left_to_numpy(x.size, x.dtype):
         _prepare_gather(x.dtype)
     key: Any = (slice(None),) * axis + tuple(indices)
@@ -64,11 +64,11 @@ def _numpy_cost(shape: Shape, indices: Sequence[Array], dtype: DType) -> int:
 @preparation
 def _prepare_gather(dtype: DType) -> None:
     """Compile at the first use of a large array, so that a larger gather from it later causes no wait."""
-    _gathered(np.zeros((1, 1), dtype), 0, [np.zeros(1, int64)] * 2, (1,))
+    _run_gather(np.zeros((1, 1), dtype), 0, [np.zeros(1, int64)] * 2, (1,))
     elementwise.evaluate(Program((int64,)), [np.zeros(1, int64)])
 
 
-def _gathered(x: Array, axis: int, indices: Sequence[Array], shape: Shape) -> Array:
+def _run_gather(x: Array, axis: int, indices: Sequence[Array], shape: Shape) -> Array:
     out, access = buffer_pool.empty(shape, x.dtype), access_of(x, axis, indices)
     runs, run_bytes = access.outer * access.picks.size, access.inner * x.itemsize
     whole_lines = run_bytes % LINE == 0 or run_bytes > 16 * LINE
@@ -112,6 +112,7 @@ def repeated(counts: Array) -> Array:
 
 @kernel_family
 def _gather(size: int) -> Function:
+    """Return the kernel that copies a run for each pick, while it prefetches the run of a later one."""
     item, width = SIGNED[size].type, tuning.register_bytes()
     shortest = 0 if tuning.masks_are_free() else width
 
@@ -140,10 +141,10 @@ def _gather(size: int) -> Function:
                 continue
             for k in range(start, end):
                 upcoming = origin + offset_of(picks[min(k + PREFETCH_DISTANCE, end - 1)], wrap, stride)
-                fetch(upcoming, min(inner * size, FETCHED_BYTES))
+                prefetch_bytes(upcoming, min(inner * size, FETCHED_BYTES))
                 source, row = origin + offset_of(picks[k], wrap, stride), advance(target, k * inner)
                 if streamed:
-                    stream(address_of(row), source, inner * size)
+                    stream_bytes(address_of(row), source, inner * size)
                 elif inner_stride == size and inner * size >= shortest:
                     copy_run(address_of(row), source, inner * size, np.uint8, width, 1)
                 else:

@@ -14,7 +14,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, DType, int64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.layout import SlidingWindow, even_part_size
+from nbtensor._kernels.layout import SlidingWindow, SlidingWindows, even_part_size
 from nbtensor._kernels.phases import Phase, phases_of
 from nbtensor._runtime.hints import unrolled_range
 from nbtensor._runtime.intrinsics import address_of, advance, call, pointer, prefetch
@@ -39,7 +39,7 @@ class LaneBands(NamedTuple):
     places: Array  # for each pixel in a contiguous run of the image, its offset in a plane
     terms: Array  # for each term of a sum, an offset in the band and one in a group's weights
     tiles: Array  # `TILE` offsets in the band and as many among its results, and a range of the terms
-    per_image: int
+    per_image: int  # bands in an image
     staged: int  # vectors in a band
     results: int  # results in a band, for each channel
 
@@ -49,10 +49,7 @@ def lanes_for(dtype: DType) -> int:
 
 
 class _BandAxis(NamedTuple):
-    """One axis of the bands.
-
-    A band is a multiple of `period` results, and each period advances by `stride`.
-    """
+    """One axis of the bands. A band is whole periods of `period` results, which are `stride` pixels apart."""
 
     phases: list[Phase]
     period: int
@@ -82,7 +79,7 @@ class _BandAxis(NamedTuple):
 def lane_bands(
     image: Shape,
     weight: Shape,
-    windows: tuple[SlidingWindow, SlidingWindow],
+    windows: SlidingWindows,
     results: Shape,
     transposed: bool,
     dtype: DType,
@@ -199,9 +196,9 @@ def scatterer(dtype: DType) -> Function:
 
 @direct
 def stager(dtype: DType) -> Function:
-    """Return the function that copies a band of `used` groups.
+    """Return the function that copies a band of `used` groups into scratch.
 
-    Unless it `pads`, it reuses the last padding.
+    It zeroes the padding only if `pads` is true. Otherwise the padding of the previous band must still fit.
     """
     item = dtype.type
     lanes = lanes_for(dtype)

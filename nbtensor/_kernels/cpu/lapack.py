@@ -20,14 +20,13 @@ from nbtensor._kernels.scalar.program import formula
 def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
     """Record `linalg.call` on placeholder arrays. It computes in double precision, as NumPy does."""
     recording = x.gpu
-    given = x.dtype
     side = max(size for a in (x, *rest) for size in a.shape[-2:])
-    statistics.is_within(x)
+    statistics.is_within(x)  # this records a check that `x` is finite
     if factorize := solvers.factorizer(name, x):
         return factorize(x)
     if max(x.shape[-2:]) > tuning.recorded_lapack[1]:
         recording.refuse()
-    wide, real = np.result_type(given, float64), x.real.dtype
+    wide, real = np.result_type(x.dtype, float64), x.real.dtype
     x = x.astype(wide, copy=name == "qr")
     rest = tuple(a.astype(wide, copy=False) for a in rest)
     stack = shapes.broadcast(name, *(a.shape[:-2] for a in (x, *rest)))
@@ -46,21 +45,23 @@ def call(name: str, x: Any, *rest: Any, **options: Any) -> Any:
         r, upper = x[..., :inner, :], ~np.tri(inner, columns, -1, bool)
         for part in (r.real, r.imag) if wide.kind == "c" else (r,):
             elementwise.evaluate(formula("select(x, y, 0.0)", (bool_, float64), float64), [upper, part], part)
-        found = [q, r]
+        results = [q, r]
     elif name == "svd" and options.get("compute_uv", True):
         u, v = (rows, columns) if options["full_matrices"] else (rank, rank)
-        found = run(
+        results = run(
             loops.svd_f if options["full_matrices"] else loops.svd_s, [x], (rows, u), (rank,), (v, columns)
         )
     elif name == "solve":
-        found = run(loops.solve, [x, *rest], rest[0].shape[-2:])
+        results = run(loops.solve, [x, *rest], rest[0].shape[-2:])
     else:
         loop, ranks = _SIMPLE_LOOPS[name]
-        found = run(getattr(loops, loop), [x], *[(rank,) * ndim for ndim in ranks])
-    if name not in ("det", "slogdet"):  # which never fail
-        statistics.is_within(found[0].real)
-    found = [a.astype(np.result_type(real, 1j) if a.dtype.kind == "c" else real, copy=False) for a in found]
-    return found[0] if len(found) == 1 else tuple(found)
+        results = run(getattr(loops, loop), [x], *[(rank,) * ndim for ndim in ranks])
+    if name not in ("det", "slogdet"):  # these never fail
+        statistics.is_within(results[0].real)
+    results = [
+        a.astype(np.result_type(real, 1j) if a.dtype.kind == "c" else real, copy=False) for a in results
+    ]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 _SIMPLE_LOOPS = {  # the gufunc's name, and the rank of each of its results for one matrix

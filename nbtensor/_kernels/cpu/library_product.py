@@ -98,6 +98,7 @@ def _run_split(stacks: list[Array], tasks: int) -> None:
 
 @Kernel
 def _multiply(task: int, record: Pointer, arguments: Pointer, split_axis: int, tasks: int, loop: int) -> None:
+    """Call NumPy's matmul loop on this task's range of the axis that is split."""
     size = record[SIZES + split_axis]
     start, stop = size * task // tasks, size * (task + 1) // tasks
     for k in range(STRIDES):

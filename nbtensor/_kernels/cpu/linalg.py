@@ -27,7 +27,7 @@ _LOOPS = {
     "slogdet": loops.slogdet,
     "solve": loops.solve,
 }
-_strict = contextvars.Context()  # a loop reports that LAPACK failed as an invalid operation
+_strict = contextvars.Context()  # a gufunc reports a failure of LAPACK as an invalid operation
 _strict.run(np.seterr, all="ignore", invalid="raise")
 
 
@@ -39,13 +39,13 @@ def call(name: str, x: Array, *rest: Array, **options: Any) -> Any:
     """
     if recorder():
         return lapack.call(name, x, *rest, **options)
-    if name in _LOOPS and (found := _strict.copy().run(_small, _LOOPS[name], x, rest)) is not None:
-        return found
-    return buffer_pool.reclaiming(_guarded, name, x, rest, options)
+    if name in _LOOPS and (result := _strict.copy().run(_call_small, _LOOPS[name], x, rest)) is not None:
+        return result
+    return buffer_pool.reclaiming(_call_on_finite, name, x, rest, options)
 
 
 def svd(x: Array, **options: bool) -> Any:
-    """The singular values of a matrix with an infinity and no NaN are infinite, as its norm is."""
+    """Call `svd`. A matrix with an infinity and no NaN gets infinite singular values, like its norm."""
     result = call("svd", x, **options)
     values = result[1] if isinstance(result, tuple) else result
     if not recorder() and np.isnan(values).any():
@@ -53,27 +53,28 @@ def svd(x: Array, **options: bool) -> Any:
     return result
 
 
-def _small(loop: np.ufunc, x: Array, rest: tuple[Array, ...]) -> Any:
+def _call_small(loop: np.ufunc, x: Array, rest: tuple[Array, ...]) -> Any:
     """Call a gufunc directly, in double precision as NumPy does. Return None to fall back on any failure.
 
     The matrices must be too small to start BLAS's threads, which a fork would have to wait for.
     """
     last, dtype = rest[0] if rest else x, x.dtype
-    if not 0 < x.size < tuning.small_size > last.size or max(last.shape[-2:]) > tuning.recorded_lapack[0]:
+    is_small = 0 < x.size < tuning.small_size and last.size < tuning.small_size
+    if not is_small or max(last.shape[-2:]) > tuning.recorded_lapack[0]:
         return None
     try:
         if not abs(np.vdot(x, x)) < math.inf:
             return None
         is_double = dtype.char in "dD"
-        found = loop(x if is_double else x.astype(np.promote_types(dtype, np.float64)), *rest)
+        result = loop(x if is_double else x.astype(np.promote_types(dtype, np.float64)), *rest)
     except FloatingPointError:
         return None
-    if type(found) is tuple:
-        return np.asarray(found[0], dtype), np.asarray(found[1], real_of(dtype))
-    return np.asarray(found, dtype)
+    if type(result) is tuple:
+        return np.asarray(result[0], dtype), np.asarray(result[1], real_of(dtype))
+    return np.asarray(result, dtype)
 
 
-def _guarded(name: str, x: Array, rest: tuple[Array, ...], options: dict[str, Any]) -> Any:
+def _call_on_finite(name: str, x: Array, rest: tuple[Array, ...], options: dict[str, Any]) -> Any:
     """Call LAPACK with identities in place of the non-finite matrices, and fill their results with NaN."""
     finite = np.isfinite(x)
     if name in REFUSE_NON_FINITE or finite.all():

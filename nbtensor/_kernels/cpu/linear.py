@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._kernels.cpu import byte_tiles, coded_dots, coded_tiles, scores, tuning
-from nbtensor._kernels.cpu.byte_tiles import CHUNK, LANES, SIDE, SUMS, begin
+from nbtensor._kernels.cpu.byte_tiles import CHUNK, LANES, SIDE, SUMS, lay_out_scratch
 from nbtensor._kernels.cpu.coded import ROWS, descriptor_of
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.schemes.scheme import CodedRows
@@ -22,7 +22,7 @@ from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import load_lanes, store_lanes, transposed_lanes
 
 FEW_FLOATS, FEW_BYTES = 8, 5  # up to this many vectors, dot products are faster than tiles
-# By register size, the number of vectors from which a `byte_tiles` panel is full enough to pay.
+# By register size, the number of vectors from which a `byte_tiles` panel is full enough to be faster.
 MANY_BYTES = {64: 12, 32: 48, 16: 48}
 BATCH_BYTES = 1 << 19  # bytes of panels for each chunk of rows, which should stay in L2
 
@@ -69,7 +69,8 @@ def _byte_products(
     task: int, rows: ConstPointer, panels: Pointer, steps: Pointer, out: Pointer, scratch: Pointer,
     load: int, multiply: int, vectors: int, panel_bytes: int, batch_panels: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
-    begin(rows, scratch)
+    """Multiply each chunk of rows by a batch of panels, and transpose the scaled sums into `out`."""
+    lay_out_scratch(rows, scratch)
     total, chunks, sums = rows[ROWS], (rows[ROWS] + CHUNK - 1) // CHUNK, pointer(scratch[SUMS], np.float32)
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
         first, batch = unit % chunks * CHUNK, unit // chunks * batch_panels * LANES

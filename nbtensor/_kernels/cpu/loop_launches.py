@@ -75,8 +75,8 @@ def core_axes(ufunc: np.ufunc) -> list[list[str]]:
 
 def of_ufunc(ufunc: np.ufunc, operands: Sequence[LoopOperand], calls_blas: bool) -> Launch | None:
     """Return the launch for a ufunc's inputs and results, or None unless its loop axes merge into two."""
-    sizes = dict[str, int]()
-    strides = list[int]()
+    sizes: dict[str, int] = {}
+    strides: list[int] = []
     stacks = []
     for x, names in zip(operands, core_axes(ufunc), strict=True):
         start = len(x.shape) - len(names)
@@ -88,16 +88,20 @@ def of_ufunc(ufunc: np.ufunc, operands: Sequence[LoopOperand], calls_blas: bool)
     if others:
         return None
     tasks = tuning.task_count(max(math.prod(x.shape) for x in operands), cut.size)
-    return _launch(
-        ufunc, operands, [inner.size, *sizes.values()], [*inner.strides, *strides], -len(outer), cut, tasks
-    )._replace(calls_blas=calls_blas)
+    loop_sizes, loop_strides = [inner.size, *sizes.values()], [*inner.strides, *strides]
+    launch = _launch(ufunc, operands, loop_sizes, loop_strides, -1 if outer else 0, cut, tasks)
+    return launch._replace(calls_blas=calls_blas)
 
 
 def _launch(
     ufunc: np.ufunc, operands: Sequence[LoopOperand], sizes: Sequence[int], strides: Sequence[int],
     split_axis: int, cut: Axis, tasks: int,
 ) -> Launch:  # fmt: skip
-    """Tasks divide the axis `cut`. `split_axis` is its index in `sizes`, or -1 for an outer axis."""
+    """Return the launch of a loop, whose tasks divide the axis `cut`.
+
+    `split_axis` is the index of that axis in `sizes`, or -1 if it is an outer axis that the loop does not
+    see.
+    """
     tasks, loop = min(tasks, cut.size), ufunc_loop(ufunc, *[x.dtype for x in operands])
     words: list[Any] = [*loop, len(operands), len(sizes), split_axis, cut.size, tasks]
     for x, step in zip(operands, cut.strides, strict=True):

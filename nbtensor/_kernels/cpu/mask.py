@@ -59,6 +59,7 @@ def _count(task: int, flags: Pointer, starts: Pointer, size: int, tasks: int) ->
 def _compact(
     task: int, x: Pointer, flags: Pointer, out: Pointer, starts: Pointer, size: int, tasks: int
 ) -> None:
+    """Copy every element to the next free slot, and advance that only past selected ones, with no branch."""
     i, stop, k, full = size * task // tasks, size * (task + 1) // tasks, starts[task], starts[task + 1]
     while k < full and i < stop:
         while i + BLOCK <= stop and not any_lane(load_lanes(flags, i, BLOCK, BLOCK) != 0):

@@ -77,6 +77,7 @@ def matmul(
 
 @tuning.planner
 def _route(*key: Any) -> Route:
+    """Choose a product's route. The flat `key`, which `matmul` builds, is quicker to hash than layouts."""
     a = _Layout(*key[:3])
     b = _Layout(*key[3:6])
     dtype, threads, is_recorded = key[6:]
@@ -85,16 +86,16 @@ def _route(*key: Any) -> Route:
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     depth, work = a.shape[-1], math.prod(shape) * a.shape[-1]
     is_large = work >= tuning.parallel_products[0]
-    # BLAS is as fast as we are on one small matrix. It is slow on a stack, and wakes its threads for a long
-    # dot.
+    # BLAS matches us on one small matrix, but is slow on a stack, and wakes its threads for a long dot.
     min_work = tuning.small_size
-    if 1 < math.prod(shape) == max(shape[-2:]):  # in a recording a launch is free, so two tasks are enough
+    is_one_vector = math.prod(shape) > 1 and math.prod(shape) == max(shape[-2:])
+    if is_one_vector:  # in a recording a launch is free, so enough work for two tasks will do
         min_work = 4 * tuning.task_size if is_recorded else tuning.parallel_products[0]
     is_worthwhile = depth > 1 and work > 0 and (is_large or work >= min_work)
     has_vector = 1 in shape[-2:] and a.dtype == b.dtype == dtype and dtype.kind == "f"
     if is_worthwhile and has_vector and (route := _by_vectors(a, b, shape, threads)):
         return route
-    if len(a.shape) > len(b.shape) == 2 and a.is_dense:  # one large product is quicker than many
+    if len(a.shape) > 2 and len(b.shape) == 2 and a.is_dense:  # one large product is quicker than many
         rows = math.prod(shape[:-1]), depth
         return lambda x, y, *rest: matmul(x.reshape(rows), y, dtype, *rest).reshape(shape)
     if is_large and _suits_registers(a, b, dtype):
@@ -107,7 +108,7 @@ def _route(*key: Any) -> Route:
             lambda x, y: elementwise.evaluate(product, [x, y], buffer_pool.empty(shape, dtype))
         )
     multiply = _with_epilogue(lambda x, y: library_product.multiply(x, y, dtype, shape, work))
-    return _copying(
+    return _with_copies(
         multiply, None if a.has_unit_stride(dtype) else dtype, None if b.has_unit_stride(dtype) else dtype
     )
 
@@ -128,7 +129,7 @@ def _with_epilogue(multiply: Callable[[Array, Array], Array]) -> Route:
     return route
 
 
-def _copying(route: Route, left: DType | None, right: DType | None) -> Route:
+def _with_copies(route: Route, left: DType | None, right: DType | None) -> Route:
     """Wrap `route` to take a contiguous copy of each operand for which a dtype is given."""
     if left is None and right is None:
         return route
@@ -139,8 +140,8 @@ def _copying(route: Route, left: DType | None, right: DType | None) -> Route:
     )
 
 
-def _copied(x: _Layout, dtype: DType | None) -> _Layout:
-    """Return the layout that `_copying` leaves an operand with."""
+def _layout_after_copy(x: _Layout, dtype: DType | None) -> _Layout:
+    """Return the layout that `_with_copies` leaves an operand with."""
     return x if dtype is None else _Layout(x.shape, shapes.dense_strides(x.shape, dtype.itemsize), dtype)
 
 
@@ -154,9 +155,9 @@ def _by_vectors(a: _Layout, b: _Layout, shape: Shape, threads: int) -> Route | N
         (None, None),
         (dtype if 4 * a.size <= b.size else None, dtype if 4 * b.size <= a.size else None),
     ):
-        layouts = _copied(a, left)[:2], _copied(b, right)[:2]
-        if (multiply := vector_product.planned(layouts, shape, dtype, threads)) is not None:
-            return _copying(_with_epilogue(multiply), left, right)
+        layouts = _layout_after_copy(a, left)[:2], _layout_after_copy(b, right)[:2]
+        if (multiply := vector_product.plan_product(layouts, shape, dtype, threads)) is not None:
+            return _with_copies(_with_epilogue(multiply), left, right)
     return None
 
 
@@ -204,10 +205,10 @@ def _in_registers(a: _Layout, b: _Layout, dtype: DType, threads: int) -> Route:
         return _with_epilogue(lambda x, y: elementwise.contiguous(transposed(y.mT, x.mT, None, None).mT))
     wanted = b.dtype if is_half(b.dtype) else dtype
     left, right = None if a.has_unit_stride(dtype) else dtype, None if b.has_unit_stride(wanted) else wanted
-    a, b = _copied(a, left), _copied(b, right)
+    a, b = _layout_after_copy(a, left), _layout_after_copy(b, right)
     if _are_dots(a, b):
-        return _copying(_with_epilogue(row_dots.multiply), left if a.is_dense else dtype, right)
-    return _copying(tiled_product.planned((a[:2], b[:2]), dtype, wanted, threads), left, right)
+        return _with_copies(_with_epilogue(row_dots.multiply), left if a.is_dense else dtype, right)
+    return _with_copies(tiled_product.plan_product((a[:2], b[:2]), dtype, wanted, threads), left, right)
 
 
 def chain_matmul(a: Array, b: Array, either: bool) -> Array:

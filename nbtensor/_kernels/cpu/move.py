@@ -21,14 +21,14 @@ SHORT_RUN = 16  # a loop over fewer elements than this costs more to start than 
 
 
 @jitable
-def fetch(start: int, size: int) -> None:
+def prefetch_bytes(start: int, size: int) -> None:
     """Prefetch `size` bytes. They need not be valid memory."""
     for line in range(start >> 6, (start + size + LINE - 1) >> 6):
         prefetch(line << 6)
 
 
 @jitable
-def stream(target: int, source: int, size: int) -> None:
+def stream_bytes(target: int, source: int, size: int) -> None:
     """Copy `size` bytes, with non-temporal stores for the whole cache lines among them."""
     head = min(size, -target & (LINE - 1))
     end = head + (size - head & -LINE)
@@ -42,11 +42,11 @@ def stream(target: int, source: int, size: int) -> None:
 
 @direct
 def streamer() -> Function:
-    """Return the function that applies `stream` to each of `rows` rows of `size` bytes."""
+    """Return the function that applies `stream_bytes` to each of `rows` rows of `size` bytes."""
 
     def stream_rows(to: int, to_row: int, at: int, at_row: int, rows: int, size: int) -> None:
         for r in range(rows):
-            stream(to + r * to_row, at + r * at_row, size)
+            stream_bytes(to + r * to_row, at + r * at_row, size)
 
     return stream_rows
 
@@ -55,10 +55,7 @@ def streamer() -> Function:
 def _transpose(
     to: int, to_row: int, at: int, at_column: int, rows: int, columns: int, item: Any, side: int
 ) -> None:
-    """Transpose by squares in registers, which overlap at the edges.
-
-    The target's rows are written in order.
-    """
+    """Transpose by squares in registers, which overlap at the edges. The target is written row by row."""
     size = bit_width(item(0)) // 8
     for top in range(0, rows, side):
         r = min(top, rows - side)
@@ -126,6 +123,7 @@ def mover(size: int) -> Function:
     def move(
         to: int, to_row: int, to_column: int, at: int, at_row: int, at_column: int, rows: int, columns: int
     ) -> None:
+        """Copy in the first way that suits the strides: by shuffles, a transpose, vectors or single items."""
         if abs(to_row) == size and to_column != size and rows > 1:
             rows, columns = columns, rows
             to_row, to_column, at_row, at_column = to_column, to_row, at_column, at_row

@@ -29,13 +29,14 @@ def launch(a: LoopOperand, b: LoopOperand, out: LoopOperand) -> Launch | None:
     matrix, vector, (kept, summed) = (a, b, (-2, -1)) if columns == 1 else (b, a, (-1, -2))
     if not 0 < matrix.shape[kept] * depth <= tuning.blas_task_work:
         return None
-    # Along the axis `kept`, the matrix has the length of the result, and the vector has its elements.
+    # The matrix's axis `kept` has the length of the result. The vector and the result lie along `kept` too.
+    # Each form needs a unit stride in the matrix's lines, and in the `adjacent` operand that matches them.
     for body, along, across, adjacent, stepped, fewest in (
         (_dots, summed, kept, vector, out, 1),
         (_weighted_sum, kept, summed, out, vector, MIN_ACCUMULATORS),
     ):
         size = matrix.shape[along]
-        lanes = min(tuning.register_bytes() // dtype.itemsize, 1 << size.bit_length() - 1)
+        lanes = min(tuning.register_bytes() // dtype.itemsize, 1 << (size.bit_length() - 1))
         is_dense = matrix.strides[along] == adjacent.strides[kept] == dtype.itemsize
         if is_dense and size > 2 and fewest <= -(-size // lanes) <= MAX_REGISTERS:
             starts = [*map(str, range(0, size - lanes, lanes)), "last"]

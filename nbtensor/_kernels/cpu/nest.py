@@ -17,19 +17,20 @@ from nbtensor._runtime import lanes
 from nbtensor._runtime.jit import Function
 from nbtensor._runtime.native import direct
 
-MAX_TASKS, MAX_SEGMENTS, SEGMENT_BYTES = 256, 32, 1 << 24
+MAX_TASKS = 256  # more would balance better on many threads, and cost more to claim
+MAX_SEGMENTS, SEGMENT_BYTES = 32, 1 << 24  # limits on the number and the total size of partial reductions
 STEPS_PER_ELEMENT = 16  # scalar steps that count as one element of `tuning.task_size`
 IN_LOOPS = 8  # a task may be this many times smaller inside a loop, where the workers never sleep
-LONG = 16  # an axis from this length on fills its vectors
+LONG_AXIS = 16  # an axis from this length on fills its vectors
 IN_CACHE = 1 << 10  # up to this many elements, the order of reading them costs nothing
 LANE_STEPS = 4  # scalar steps that cost as much as moving one element to or from a lane
-REUSED = 4  # an array that is read this many times is worth copying into the order of the loops
+MIN_READS_TO_PACK = 4  # an array that is read this many times is worth copying into the order of the loops
 
 
 def launches(nest: Nest) -> list[Launch]:
     """Return the nest's kernel, with any others that pack its inputs or finish its outputs."""
     loops, vector_axis, unrolled = _schedule(nest)
-    before = [launch for load in nest.loads for launch in _packed(nest, load, vector_axis)]
+    before = [launch for load in nest.loads for launch in _packing_launches(nest, load, vector_axis)]
     width = 1 if vector_axis is None and not nest.over else _width(nest, vector_axis)
     split, chunk, tasks = _split_tasks(nest, loops, vector_axis, width)
     segment, after = max(nest.sizes, default=0) + 1, []
@@ -40,7 +41,7 @@ def launches(nest: Nest) -> list[Launch]:
             nest.sizes[segment] = tasks if is_split else 1
             order = sorted([*unrolled, *loops], key=lambda axis: axis == vector_axis)
             nest.outputs[k], last = combined(nest, out, order, segment)
-            if not is_split:
+            if not is_split:  # all tasks share one partial result, so drop the stride along `segment`
                 place = nest.outputs[k].place
                 nest.outputs[k] = out._replace(place=place._replace(strides=place.strides[:-1]))
             after += launches(last)
@@ -81,11 +82,12 @@ def _schedule(nest: Nest) -> tuple[list[int], int | None, list[int]]:
     long = [axis for axis in free if nest.sizes[axis] > UNROLLED]
     if not long:
         return nest.space, None, []
-    places = [x.place for x in (*nest.loads, *nest.outputs)]  # type: ignore[attr-defined]
+    places = [load.place for load in nest.loads] + [out.place for out in nest.outputs]
 
     def merit(axis: int) -> tuple[bool, int]:
+        """Prefer to vectorize an axis that fills its vectors, and then one with few strided accesses."""
         strided = [x for x in places if axis in x.axes and x.stride(axis) != 1]
-        return nest.sizes[axis] >= LONG, -sum(nest.size_of(x.axes) for x in strided)
+        return nest.sizes[axis] >= LONG_AXIS, -sum(nest.size_of(x.axes) for x in strided)
 
     vector_axis = max(reversed(long), key=merit)
     unrolled = [axis for axis in free if axis not in long][-2:]
@@ -105,7 +107,8 @@ def _is_mostly_strided(nest: Nest, axis: int) -> bool:
         return False
     if any(out.is_folded for out in nest.outputs) and nest.size_of(nest.space) > IN_CACHE:
         return False  # a scalar reduction would be bound by the latency of its accumulator
-    places = [x.place for x in nest.loads if _reads(nest, x.place) < REUSED] + [x.place for x in nest.outputs]
+    places = [load.place for load in nest.loads if _reads(nest, load.place) < MIN_READS_TO_PACK]
+    places += [out.place for out in nest.outputs]
     steps = len(nest.outputs) + sum(cost_of(x.step) if isinstance(x, Computed) else 1 for x in values)
     return steps <= LANE_STEPS * sum(x.stride(axis) not in (0, 1) for x in places)
 
@@ -120,16 +123,17 @@ def _width(nest: Nest, vector_axis: int | None) -> int:
     sizes = [x.dtype.itemsize for x in nest.values if x.axes and isinstance(x, Computed | Load)] or [4]
     in_register = tuning.register_bytes() // (8 if 2 * sizes.count(8) > len(sizes) else 4)
     registers = 0 if vector_axis is None else -(-nest.sizes[vector_axis] // in_register)
-    # so that no register is left unused
-    if registers == 1 or (registers == 3 and nest.sizes[vector_axis or 0] < LONG):
+    # A short axis takes one register at a time, since a wider vector would leave a register unused.
+    if registers == 1 or (registers == 3 and nest.sizes[vector_axis or 0] < LONG_AXIS):
         return in_register
     return in_register * (4 if any(isinstance(x, Final) for x in nest.values) else 2)
 
 
-def _packed(nest: Nest, load: Load, vector_axis: int | None) -> list[Launch]:
+def _packing_launches(nest: Nest, load: Load, vector_axis: int | None) -> list[Launch]:
     """Return the launches that pack an array, if it is read many times and is strided along the vectors."""
     place, axes = load.place, [axis for axis, _ in load.place.strides if axis in nest.sizes]
-    if place.stride(vector_axis) in (0, 1) or place.picks or not place.memory or _reads(nest, place) < REUSED:
+    is_strided = place.stride(vector_axis) not in (0, 1)
+    if not is_strided or place.picks or not place.memory or _reads(nest, place) < MIN_READS_TO_PACK:
         return []
     axes.sort(key=lambda axis: axis == vector_axis)
     steps = list(itertools.accumulate([1, *(nest.sizes[axis] for axis in axes[::-1])], int.__mul__))
@@ -228,10 +232,7 @@ def _write_body(writer: Writer, block: LoopBody, totals: dict[int, str]) -> None
 def _write_total(
     writer: Writer, block: LoopBody, out: Output, total: str, vector_axis: int | None, is_first: str
 ) -> None:
-    """Store an accumulator.
-
-    If an outer loop is reduced too, memory holds the total between its iterations.
-    """
+    """Store an accumulator. If an outer loop is reduced too, memory holds the total between iterations."""
     dtype, combine = out.value.dtype, str(out.combine)
     if vector_axis is not None and vector_axis not in out.place.axes:
         total = f"fold_lanes({total}, {combine!r})"

@@ -18,14 +18,14 @@ from nbtensor._base.dtypes import SIGNED, Array, DType, float64, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.move import LINE, fetch
+from nbtensor._kernels.cpu.move import LINE, prefetch_bytes
 from nbtensor._kernels.cpu.picks import (
     FETCHED_BYTES,
     PREFETCH_DISTANCE,
     Access,
     access_of,
-    grouped,
     offset_of,
+    sort_picks,
 )
 from nbtensor._kernels.layout import reach
 from nbtensor._kernels.scalar.fold import accumulator
@@ -38,7 +38,7 @@ from nbtensor._runtime.thread_count import get_num_threads
 
 BATCH = 1024  # picks that a task filters at a time for those in its own part of the target
 COLUMNS = 1024  # columns that are accumulated at a time; more would not fit in L1
-WIDENED = 2  # up to this many target elements for each value, widening them all is cheaper than sorting
+MAX_TARGET_RATIO = 2  # up to this many target elements for each value, widening all beats sorting
 
 
 def store(target: Array, axis: int, indices: Sequence[Array], values: Array, shape: Shape) -> None:
@@ -64,7 +64,7 @@ def add(
             _run_in_order(totals, axis, indices, values, shape, add=True)
             elementwise.assign(target, totals)
         else:
-            _run_grouped(target, axis, indices, values, shape, initial)
+            _run_sorted(target, axis, indices, values, shape, initial)
         return
     if initial is not None:
         elementwise.assign(target, initial)
@@ -84,18 +84,19 @@ def _is_widened_whole(target: Array, stop: int, size: int) -> bool:
     low, high = reach(target.shape, target.strides)
     destination_bits = ((high - low) // target.itemsize).bit_length()
     packable = destination_bits + size.bit_length() < 64  # a destination and a position share an int64
-    return not packable or (target.size <= WIDENED * size and (short_runs or cached))
+    return not packable or (target.size <= MAX_TARGET_RATIO * size and (short_runs or cached))
 
 
 def _add_with_numpy(
     target: Array, axis: int, indices: Sequence[Array], values: Array, wide: DType, size: int
 ) -> None:
+    """Scatter-add by `np.add.at`, with accumulators of the dtype `wide`."""
     lead: Any = (slice(None),) * axis
     if wide == target.dtype:
         quiet().run(np.add.at, target, (*lead, *indices), values)
         return
     picked: Any = ...
-    if target.size > max(WIDENED * size, tuning.small_size):  # widen only the indexed elements
+    if target.size > max(MAX_TARGET_RATIO * size, tuning.small_size):  # widen only the indexed elements
         sizes = target.shape[axis : axis + len(indices)]
         flat = np.ravel_multi_index([index.astype(int64) for index in indices], sizes, "wrap")
         places = np.unique(flat)
@@ -119,6 +120,7 @@ def _as_grid(values: Array, shape: Shape, access: Access) -> Array:
 def _run_in_order(
     target: Array, axis: int, indices: Sequence[Array], values: Array, shape: Shape, add: bool
 ) -> None:
+    """Store or add the values in the order given. Threads divide the outer axis, and then the target."""
     access = access_of(target, axis, indices)
     values = _as_grid(values, shape, access)
     threads = 1 if shapes.may_overlap_itself(target) else tuning.task_count(values.size, get_num_threads())
@@ -128,17 +130,19 @@ def _run_in_order(
     if access.inner == 1 and high - low < tuning.serial_scatter_bytes:
         owners = 1
     kinds = (target.dtype, values.dtype) if add else (SIGNED[target.itemsize],) * 2
-    parts = slices, owners, low, -((low - high - 1) // owners), Scratch(int64, 2 * BATCH + 2)
+    owned_bytes = -(-(high + 1 - low) // owners)
+    parts = slices, owners, low, owned_bytes, Scratch(int64, 2 * BATCH + 2)
     arguments = address(target), address(values), *values.strides, *access, access.picks.size, *parts
-    _in_order(*kinds, add).run(slices * owners, *arguments)
+    _in_order_kernel(*kinds, add).run(slices * owners, *arguments)
 
 
-def _run_grouped(
+def _run_sorted(
     target: Array, axis: int, indices: Sequence[Array], values: Array, shape: Shape, initial: Array | None
 ) -> None:
+    """Sort the picks by destination, and add up the values of each destination in float64."""
     access = access_of(target, axis, indices)
     values, count = _as_grid(values, shape, access), access.picks.size
-    groups = grouped(access, reach(target.shape[axis:], target.strides[axis:]), target.itemsize)
+    groups = sort_picks(access, reach(target.shape[axis:], target.strides[axis:]), target.itemsize)
     source, rows = target, 0
     if initial is not None:
         alike = (initial.shape, initial.strides) == (target.shape, target.strides)
@@ -150,13 +154,13 @@ def _run_grouped(
     places = address(target) + groups.offset, access.outer_stride, groups.stride, access.inner_stride
     sizes = access.outer, count, access.inner, groups.position_bits, tasks
     start = address(source) - address(target), rows
-    _grouped(target.dtype).run(
+    _sorted_kernel(target.dtype).run(
         tasks, *places, *start, address(values), *values.strides, groups.entries, *sizes
     )
 
 
 @kernel_family
-def _grouped(dtype: DType) -> Function:
+def _sorted_kernel(dtype: DType) -> Function:
     """A task sums the groups of sorted entries that start in its range, and prefetches their runs.
 
     Accumulators start from the values `initial` bytes past their destination. If that is another array, of
@@ -209,10 +213,10 @@ def _grouped(dtype: DType) -> Function:
                     to, end = origin + place * stride + column * inner_stride, start
                     source = values + o * values_outer + column * values_inner
                     upcoming = origin + (entries[min(start + PREFETCH_DISTANCE, count - 1)] >> bits) * stride
-                    fetch(upcoming + initial, fetched)
+                    prefetch_bytes(upcoming + initial, fetched)
                     read(totals, to + initial, inner_stride, width, False)
                     while end < count and entries[end] >> bits == place:
-                        fetch(
+                        prefetch_bytes(
                             source + (entries[min(end + PREFETCH_DISTANCE, count - 1)] & mask) * values_pick,
                             fetched,
                         )
@@ -230,7 +234,7 @@ def _grouped(dtype: DType) -> Function:
 
 
 @kernel_family
-def _in_order(target_type: DType, source_type: DType, add: bool) -> Function:
+def _in_order_kernel(target_type: DType, source_type: DType, add: bool) -> Function:
     """Each task filters all the picks for those in its own part of the target, so none needs atomics."""
     item, size = target_type.type, target_type.itemsize
     given, given_size = in_memory(source_type).type, source_type.itemsize
@@ -269,20 +273,20 @@ def _in_order(target_type: DType, source_type: DType, add: bool) -> Function:
                     store(pointer(to, item), pointer(values + o * values_outer + k * values_pick, given), 0)
                 continue
             for batch in range((count + BATCH - 1) // BATCH):
-                found: Scalar = 0
+                kept: Scalar = 0
                 for k in range(batch * BATCH, min(count, batch * BATCH + BATCH)):
                     offset = offset_of(picks[k], wrap, stride)
-                    filtered[2 * found] = x + o * outer_stride + offset
-                    filtered[2 * found + 1] = values + o * values_outer + k * values_pick
-                    found += np.uint64(offset - floor) < np.uint64(owned_bytes)
+                    filtered[2 * kept] = x + o * outer_stride + offset
+                    filtered[2 * kept + 1] = values + o * values_outer + k * values_pick
+                    kept += np.uint64(offset - floor) < np.uint64(owned_bytes)
                 if inner == 1:
-                    for k in range(found):
+                    for k in range(kept):
                         store(pointer(filtered[2 * k], item), pointer(filtered[2 * k + 1], given), 0)
                     continue
-                for k in range(found):
-                    upcoming = 2 * min(k + PREFETCH_DISTANCE, found - 1)
-                    fetch(filtered[upcoming], min(inner * size, FETCHED_BYTES))
-                    fetch(filtered[upcoming + 1], min(inner * given_size, FETCHED_BYTES))
+                for k in range(kept):
+                    upcoming = 2 * min(k + PREFETCH_DISTANCE, kept - 1)
+                    prefetch_bytes(filtered[upcoming], min(inner * size, FETCHED_BYTES))
+                    prefetch_bytes(filtered[upcoming + 1], min(inner * given_size, FETCHED_BYTES))
                     to, at = filtered[2 * k], filtered[2 * k + 1]
                     if inner_stride == size and values_inner == given_size:
                         for i in range(inner):

@@ -11,7 +11,7 @@ import numpy as np
 from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.radix import above
+from nbtensor._kernels.cpu.radix import distance_above
 from nbtensor._runtime.intrinsics import address_of, advance, like, prefetch
 from nbtensor._runtime.jit import Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel
@@ -51,7 +51,8 @@ def partition(keys: Array, bucketed: Array | None, order: Array | None) -> Array
 
 @jitable
 def _cell(key: Scalar, low: int, high: int, shift: int) -> Scalar:
-    return above(min(max(key, like(key, low)), like(key, high)), low) >> np.uint64(shift)
+    """Return the cell of a key. Keys beyond the range of the sample go to its first or last cell."""
+    return distance_above(min(max(key, like(key, low)), like(key, high)), low) >> np.uint64(shift)
 
 
 @Kernel
@@ -67,6 +68,7 @@ def _count(
     high: int,
     shift: int,
 ) -> None:
+    """Count a task's keys in each bucket."""
     task_bins = advance(counts, task * buckets)
     for i in range(size * task // tasks, size * (task + 1) // tasks):
         task_bins[table[_cell(keys[i], low, high, shift)]] += 1
@@ -89,6 +91,7 @@ def _scatter(
     high: int,
     shift: int,
 ) -> None:
+    """Move a task's keys, their indices or both to the next `slots` of their buckets."""
     task_bins = advance(slots, task * buckets)
     for i in range(size * task // tasks, size * (task + 1) // tasks):
         key = keys[i]

@@ -26,6 +26,7 @@ from nbtensor._runtime.thread_count import get_num_threads
 PREFETCH_DISTANCE = 12  # in picks
 FETCHED_BYTES = 512  # bytes of each run to prefetch; the hardware follows longer runs by itself
 DIGIT_BITS = 10  # bits sorted in one pass; more would write to more cache lines than the cache holds
+# Adds to the byte offset x that of the index y, on an axis of size z and stride w.
 OFFSET = formula("x + select(y < 0, y + z, y) * w", (int64,) * 4, int64)
 
 
@@ -42,10 +43,7 @@ class Access(NamedTuple):
 
 
 def access_of(x: Array, axis: int, indices: Sequence[Array]) -> Access:
-    """Describe an indexed access.
-
-    Other axes that do not merge into one outer and one inner join the picks.
-    """
+    """Describe an indexed access. Axes that do not merge into one outer and one inner join the picks."""
     every = [Axis(size, (stride,)) for size, stride in zip(x.shape, x.strides, strict=True)]
     unit, stop = Axis(1, (x.itemsize,)), axis + len(indices)
     outer, *before = coalesce(every[:axis]) or [unit]
@@ -90,7 +88,7 @@ class SortedPicks(NamedTuple):
     stride: int
 
 
-def grouped(access: Access, reach: tuple[int, int], itemsize: int) -> SortedPicks:
+def sort_picks(access: Access, reach: tuple[int, int], itemsize: int) -> SortedPicks:
     """Sort the picks stably by destination. `reach` bounds their offsets in bytes.
 
     This is an LSD radix sort over only the bits that a destination can have, which `argsort` would not know.

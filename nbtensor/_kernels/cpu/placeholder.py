@@ -12,7 +12,10 @@ from nbtensor._base.dtypes import DType, real_of
 
 
 class Placeholder(DeviceArray):
-    """Its `gpu` is the recorder, which records ufuncs and copies. Anything else that needs values raises."""
+    """An array with a layout and a fake address, but no values.
+
+    Its `gpu` is the recorder, which records ufuncs and copies. Anything else that needs values raises.
+    """
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]

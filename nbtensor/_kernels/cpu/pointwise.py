@@ -24,15 +24,15 @@ from nbtensor._runtime.kernel import Kernel, Scratch, address
 from nbtensor._runtime.lanes import load_lanes, splat, store_lanes
 from nbtensor._runtime.thread_count import get_num_threads
 
-# transposed weights are packed in strips of width `STRIP`, `CHUNK` rows at a time
+# Transposed weights are packed in strips of width `STRIP`, `CHUNK` rows at a time.
 STRIP, CHUNK = 8, 16 * ROWS
-# Limits on a block: its strips, if its partial sums must stay in cache, and the bytes in a row.
+# The most strips in a block whose partial sums must stay in cache, and the most bytes in a block's row.
 TALLEST, WIDEST = 64, 2048
 SEGMENTS, PARTIAL_BYTES = 16, 1 << 20  # limits on the number and the total size of partial weight gradients
 
 # The int64 fields of a plan. The result is a grid of `TALL` by `WIDE` blocks, which advance along the inner
-# dimension by `DEPTH_BLOCK`. `_tile` reads the fields from `PANEL` on: the strides of its left operand, in
-# elements, and the row `PITCH` of its partial sums.
+# dimension by `DEPTH_BLOCK`. `_tile` reads the fields from `DOWN` on: the strides of its left operand, in
+# elements, and the row `PITCH` of its partial sums. `AHEAD` is the distance at which it prefetches.
 (
     TASKS, UNITS, GROUPS, OUTPUTS, INPUTS, IMAGES, PIXELS, TALL, WIDE, DEPTH_BLOCK, SEGMENT_COUNT, PACK,
     MULTIPLY, PANEL, DOWN, ACROSS, IMAGE, AHEAD, PITCH,
@@ -94,34 +94,18 @@ def _forward_plan(
     left = (1, STRIP, 0, 0) if is_transposed else (inputs, 1, 0, ROWS * inputs)
     pack = panels.copier(dtype, dtype, ROWS, STRIP) if is_transposed else 0
     pitch = breadth * width + LINE // size
-    words = [
-        tasks,
-        units,
-        groups,
-        outputs,
-        inputs,
-        images,
-        pixels,
-        tall,
-        wide,
-        depth_block,
-        1,
-        pack,
-        _tile(dtype),
-    ]
+    words = [tasks, units, groups, outputs, inputs, images, pixels, tall, wide, depth_block, 1, pack]
+    words += _tile(dtype), depth * width, *left, pitch
     pending_rows = ROWS * (1 if depth_block == inputs else -(-strips // tall))
     sizes = breadth * depth * width, pending_rows * pitch, depth * STRIP * CHUNK // ROWS * is_transposed
-    return tasks, np.array([*words, depth * width, *left, pitch], int64), [Scratch(dtype, n) for n in sizes]
+    return tasks, np.array(words, int64), [Scratch(dtype, n) for n in sizes]
 
 
 @tuning.planner
 def _gradient_plan(
     shape: Shape, weight: Shape, dtype: DType, threads: int
 ) -> tuple[int, Array, Scratch, int]:
-    """Plan the weight gradient.
-
-    A block of the inner dimension is part of one image, or a few whole images.
-    """
+    """Plan the weight gradient. A block of the inner dimension is part of an image, or a few whole ones."""
     (images, _, pixels), (groups, outputs, inputs) = shape, weight
     max_depth, block_bytes = tuning.product_blocks
     width = width_for(dtype)
@@ -160,7 +144,7 @@ def _tile(dtype: DType) -> Function:
     step = 2 * LINE // size
 
     @jitable
-    def summed(
+    def tile_sums(
         plan: Pointer, rows: int, left: Pointer, panel: Pointer, depth: int, images: int, lanes: int
     ) -> Scalar:
         across, ahead, sums = plan[ACROSS], plan[AHEAD], [splat(item(0), lanes) for _ in range(ROWS)]
@@ -188,7 +172,7 @@ def _tile(dtype: DType) -> Function:
                 for r in unrolled_range(ROWS):
                     for line in unrolled_range(0, lanes * size, LINE):
                         prefetch(out + r * pitch * size + line)
-                sums = summed(plan, rows, pointer(left, item), pointer(right, item), depth, images, lanes)
+                sums = tile_sums(plan, rows, pointer(left, item), pointer(right, item), depth, images, lanes)
                 for r in unrolled_range(ROWS):
                     if r < rows:
                         total = sums[r]
@@ -214,6 +198,7 @@ def _part(number: int, parts: int, total: int, multiple: int) -> tuple[int, int]
 
 @functools.cache
 def _correlation(dtype: DType) -> Kernel:
+    """Return the kernel that packs a block of pixels into panels, and multiplies strips of weights by it."""
     size = dtype.itemsize
     width = width_for(dtype)
     read = panels.reader(dtype, dtype)
@@ -255,8 +240,8 @@ def _correlation(dtype: DType) -> Kernel:
             count = min(pixels - pixel, columns - column)
             for r in range(rows):
                 if copies:
-                    found = load_lanes(sums, r * plan[PITCH] + column, count, width)
-                    store_lanes(out, r * pixels + pixel, count, found)
+                    row_sums = load_lanes(sums, r * plan[PITCH] + column, count, width)
+                    store_lanes(out, r * pixels + pixel, count, row_sums)
                 else:
                     for line in range(0, count * size, LINE):
                         prefetch(address_of(advance(out, r * pixels + pixel)) + line)
@@ -322,6 +307,7 @@ def _correlation(dtype: DType) -> Kernel:
 
 @functools.cache
 def _gradient(dtype: DType) -> Kernel:
+    """Return the kernel that multiplies cotangents by transposed pixels, into each segment's `sums`."""
     width = width_for(dtype)
 
     def run(task: int, plan: ConstPointer, x: Pointer, g: Pointer, sums: Pointer, right: Pointer) -> None:

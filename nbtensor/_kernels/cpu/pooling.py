@@ -22,7 +22,7 @@ from nbtensor._kernels.cpu.bands import (
     bands_of,
     stager,
 )
-from nbtensor._kernels.layout import SlidingWindow
+from nbtensor._kernels.layout import SlidingWindows
 from nbtensor._kernels.scalar.pooling import window_sum
 from nbtensor._runtime import buffer_pool
 from nbtensor._runtime.intrinsics import address_of, advance, call, select
@@ -31,19 +31,15 @@ from nbtensor._runtime.kernel import Kernel, Scratch
 
 
 def sums(x: Array, tables: Sequence[Array]) -> Array:
+    """Return the sum of each window, accumulated in float64."""
     out = buffer_pool.empty((len(x), *map(len, tables)), x.dtype)
     tasks = tuning.task_count(x.size + out.size, len(x) * out.shape[1])
     _sums.run(tasks, x, out, *tables, *x.shape, *out.shape[1:], tasks)
     return out
 
 
-def maxima(
-    x: Array, tables: Sequence[Array], windows: tuple[SlidingWindow, SlidingWindow]
-) -> tuple[Array, Array]:
-    """Return each window's maximum, and its flat index in the plane.
-
-    Each tap is one vector loop over a band.
-    """
+def maxima(x: Array, tables: Sequence[Array], windows: SlidingWindows) -> tuple[Array, Array]:
+    """Return each window's maximum, and its flat index in the plane."""
     out, places = (buffer_pool.empty((len(x), *map(len, tables)), dtype) for dtype in (x.dtype, int64))
     plan = _plan(x.shape, x.strides, x.dtype, windows, out.shape[1:])
     tasks = tuning.task_count(x.size, plan[-1])
@@ -53,7 +49,7 @@ def maxima(
 
 @tuning.planner
 def _plan(
-    shape: Shape, strides: Shape, dtype: DType, windows: tuple[SlidingWindow, SlidingWindow], results: Shape
+    shape: Shape, strides: Shape, dtype: DType, windows: SlidingWindows, results: Shape
 ) -> tuple[Any, ...]:
     """Return the arguments of `_maxima` that depend only on the layout."""
     size = dtype.itemsize
@@ -99,7 +95,10 @@ def _maxima(
     staged: Pointer, best: Pointer, winners: Pointer, stage: int, lowest: int,
     count: int, bands: int, run: int, units: int, tasks: int,
 ) -> None:  # fmt: skip
-    """Of equal maxima the first wins, and of NaNs the last."""
+    """Stage each band, and compare it with the maxima so far in one vector loop for each tap.
+
+    Of equal maxima the first wins, and of NaNs the last.
+    """
     down, across = advance(record, DOWN), advance(record, ACROSS)
     width, step = across[LENGTH], across[STRIDE]
     for unit in range(units * task // tasks, units * (task + 1) // tasks):
@@ -140,7 +139,10 @@ def _scatter_to_maxima(
     task: int, g: Pointer, places: Pointer, out: Pointer, totals: Pointer,
     planes: int, results: int, size: int, overlaps: int, tasks: int,
 ) -> None:  # fmt: skip
-    """Where windows overlap an element can win many times, so a plane is summed in float64 `totals`."""
+    """Zero each plane, and add its cotangents at their `places`.
+
+    Where windows overlap an element can win many times, so the plane is summed in float64 `totals`.
+    """
     for p in range(planes * task // tasks, planes * (task + 1) // tasks):
         plane = advance(out, p * size)
         if overlaps:

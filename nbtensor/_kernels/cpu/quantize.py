@@ -23,7 +23,7 @@ from nbtensor._kernels.cpu.coded import (
     scale_expander,
     workspace,
 )
-from nbtensor._kernels.cpu.move import fetch, stream
+from nbtensor._kernels.cpu.move import prefetch_bytes, stream_bytes
 from nbtensor._kernels.scalar.keys import exact_key, from_key
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
@@ -41,18 +41,19 @@ def encode_rows(x: Array, rows: CodedRows, clip: float) -> bool:
     A group with a value that is not finite in float32 gets a scale that is not finite either.
     """
     scheme, codes, scale, offset, length, block = rows
-    if (
-        plan := _plan(scheme, x.dtype, offset is not None, len(codes), codes.shape[1], length, block)
-    ) is None:
+    plan = _plan(scheme, x.dtype, offset is not None, len(codes), codes.shape[1], length, block)
+    if plan is None:
         return False
     kernel, units, arguments = plan
-    arrays = [_as_stored(x), codes, scale := _as_stored(scale), scale if offset is None else offset]
+    scale = _as_stored(scale)
+    arrays = [_as_stored(x), codes, scale, scale if offset is None else offset]
     tasks = tuning.task_count(x.size, units)
     kernel.run(tasks, *arrays, *arguments, float(clip), tasks)
     return True
 
 
 def _as_stored(x: Array) -> Array:
+    """View a half-precision array as the 16-bit integers that kernels take."""
     return x if x.itemsize != 2 else x.view(in_memory(x.dtype))
 
 
@@ -60,6 +61,7 @@ def _as_stored(x: Array) -> Array:
 def _plan(
     scheme: Scheme, source: DType, shifted: bool, count: int, pitch: int, length: int, block: int
 ) -> tuple[Kernel, int, tuple[Scratch | int, ...]] | None:
+    """Return the kernel, its number of segments and its other arguments, or None if a segment is too long."""
     if length % block == 0 and pitch * 8 == length * scheme.bits and length % (2 * scheme.pair_distance) == 0:
         count, length = 1, count * length  # rows have no padding, so they can be treated as one
     segment = math.lcm(block, NIBBLES)
@@ -116,7 +118,7 @@ def _decode(
                 address_of(scratch_at),
             )
             if streamed:
-                stream(target, address_of(staged), 4 * count)
+                stream_bytes(target, address_of(staged), 4 * count)
     fence()
 
 
@@ -188,7 +190,7 @@ def _encode(scheme: Scheme, source: DType, shifted: bool) -> Function:
                     offsets[group + g] = lows[g] = offset_of(low, high, factor)
             for piece in range((count + PIECE - 1) // PIECE):
                 start, valid = piece * PIECE, min(PIECE, count - piece * PIECE)
-                fetch(address_of(advance(values, count + start)), valid * size)
+                prefetch_bytes(address_of(advance(values, count + start)), valid * size)
                 expand(highs, block, start, valid, steps)
                 if shifted:
                     expand(lows, block, start, valid, shifts)

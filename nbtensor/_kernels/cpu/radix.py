@@ -27,14 +27,14 @@ def workspace(longest: int) -> Scratch:
 
 
 @jitable
-def above(key: Scalar, low: Scalar) -> Scalar:
+def distance_above(key: Scalar, low: Scalar) -> Scalar:
     """Return `key - low` as uint64, since it may need all 64 bits."""
     return np.uint64(np.int64(key) - np.int64(low))
 
 
 @jitable
 def _digit(key: Scalar, low: Scalar, shift: int, mask: int) -> Scalar:
-    return np.int64(above(key, low) >> np.uint64(shift)) & mask
+    return np.int64(distance_above(key, low) >> np.uint64(shift)) & mask
 
 
 @jitable
@@ -57,6 +57,7 @@ def _distribute(
     shift: int,
     mask: int,
 ) -> None:
+    """Do one stable pass of a counting sort, from `at` to `to`. `counts` is the histogram of the digit."""
     start = 0
     for digit in range(mask + 1):
         counts[digit], start = start, start + counts[digit]
@@ -92,7 +93,7 @@ def sorter(dtype: DType) -> Function:
                 ordered &= keys[i - 1] <= keys[i]
             if ordered:
                 continue
-            span = bit_length(above(high, low))
+            span = bit_length(distance_above(high, low))
             bits = min(DIGIT_BITS, (min(span, bit_length(count) + SPARE_BITS) + 1) >> 1)
             shift, mask = max(0, span - 2 * bits), (1 << bits) - 1
             for digit in range(mask + 1):

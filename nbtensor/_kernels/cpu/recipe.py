@@ -31,8 +31,8 @@ def run(
         out = buffer_pool.empty(x.shape, last.dtype)
     if out is not None and not x.size:
         return [out]
-    most = tuning.slab_results
-    if x.size <= most or math.prod(shapes.after_reduction(x.shape, axes)) <= most:  # a single slab
+    slab_size = tuning.slab_results
+    if x.size <= slab_size or math.prod(shapes.after_reduction(x.shape, axes)) <= slab_size:  # a single slab
         results = in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, out, parameters)
         return results if out is None else [out]
 

@@ -50,14 +50,14 @@ from nbtensor._runtime.recorders import recorder, recorders
 
 SHORT_AXIS = 32  # a shorter axis cannot fill a vector loop, so tiles are transposed to run along another
 MASKED_AXIS = 16  # the same for a kept axis, on processors where a masked vector costs no extra
-MAX_TASKS = 128  # segments are cut until groups and segments number this many
-PARTIAL_BYTES = 1 << 19  # or until their totals take this much memory
-MERGE_SHARE = 16  # or one byte for this many input elements, since a single thread merges them
+# More segments occupy more threads, but one thread merges them. So there are at most `MAX_TASKS` in all,
+# whose totals take at most `PARTIAL_BYTES`, and one byte for every `MERGE_SHARE` input elements.
+MAX_TASKS, PARTIAL_BYTES, MERGE_SHARE = 128, 1 << 19, 16
 INT64_MAX = 2**63 - 1
 
 # The driver's fields in the table. A group is DEPTH tiles. A tile's totals take PLANE bytes, and with their
 # positions STATE bytes. At SHARED is a counter for each group, and then the state of each segment.
-FOLD, LOCATES, LONG_AXIS, PARAMETER, GROUPS, SEGMENTS, DEPTH, PLANE, STATE, SHARED = range(
+FOLD, IS_ARGMAX, LONG_AXIS, PARAMETER, GROUPS, SEGMENTS, DEPTH, PLANE, STATE, SHARED = range(
     tiles.OWN, tiles.OWN + 10
 )
 
@@ -99,9 +99,9 @@ def _launcher(fold: Fold) -> tuple[Callable[..., int], DType]:
     dtype = int64 if fold.finish is None else fold.finish.dtype
     sizes = [kind.itemsize for kind in fold.terms.inputs]
     own = phases(fold), fold.finish is None, MASKED_AXIS if tuning.masks_are_free() else SHORT_AXIS
-    model = tiles.model(_drive(), [*sizes, dtype.itemsize, dtype.itemsize], tuning.task_size, 0, *own)
-    model[tiles.TILE_SIZE] = max(1, tuning.tile_bytes // max(sizes))
-    return abi.builtin(_launch(), *model), dtype
+    template = tiles.template(_drive(), [*sizes, dtype.itemsize, dtype.itemsize], tuning.task_size, 0, *own)
+    template[tiles.TILE_SIZE] = max(1, tuning.tile_bytes // max(sizes))
+    return abi.builtin(_launch(), *template), dtype
 
 
 @direct
@@ -109,18 +109,18 @@ def _launch() -> Function:
     """Return the built-in function that reads the arrays' layouts, plans the tiles and runs the tasks."""
 
     def launch(bound: int, arguments: int, count: int) -> int:
-        (api, model), given = abi.tables_of(bound), pointer(arguments, np.int64)
+        (api, template), given = abi.tables_of(bound), pointer(arguments, np.int64)
         context, threads = launcher_arguments(api, given)
-        table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(model, given[3])
+        table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(template, given[3])
         if used > context[CAPACITY]:
             return request_scratch(api, used, 1)
-        counter, step = model[OPERANDS] - 1, model[LOCATES]
-        elements = tiles.read(table, model, advance(given, 3), counter, 0)
+        counter, step = template[OPERANDS] - 1, template[IS_ARGMAX]
+        elements = tiles.read_layouts(table, template, advance(given, 3), counter, 0)
         for back in range(table[RANK]):
             axis = axis_of(table, table[RANK] - 1 - back)
             if axis[REDUCED]:
                 axis[STRIDES + counter], step = step, step * axis[SIZE]
-        tiles.arrange(table, 0)
+        tiles.sort_and_coalesce(table, 0)
         tiles.add_axis(table, 1, 1)  # so that there is always a reduced axis and a kept one
         _lay_out(table, elements)
         table[PARAMETER], table[SHARED] = abi.float_bits(given[2]), context[SCRATCH] + used
@@ -137,20 +137,20 @@ def _launch() -> Function:
 
 
 @jitable
-def _fastest(table: Pointer, other: int, only_reduced: bool, long_kept: int, long_reduced: int) -> int:
+def _fastest_axis(table: Pointer, other: int, only_reduced: bool, long_kept: int, long_reduced: int) -> int:
     """Return the first input's axis of least stride among the long ones, or else its longest axis.
 
     An axis is long from `long_kept` or `long_reduced` elements on. The axis `other` is excluded.
     """
-    found, best = 0, INT64_MAX
+    fastest, best = 0, INT64_MAX
     for position in range(table[RANK]):
         axis = axis_of(table, position)
         stride = select(axis[STRIDES] != 0, abs(axis[STRIDES]), INT64_MAX // 2)
         is_long = axis[SIZE] >= select(axis[REDUCED] != 0, long_reduced, long_kept)
         cost = select(is_long, stride, INT64_MAX - axis[SIZE])
         if (cost < best) & (position != other) & ((axis[REDUCED] != 0) | (not only_reduced)):
-            found, best = position, cost
-    return found
+            fastest, best = position, cost
+    return fastest
 
 
 @jitable
@@ -159,9 +159,9 @@ def _lay_out(table: Pointer, elements: int) -> None:
 
     Columns run along the first input's fastest long axis, and a tile always spans a reduced axis.
     """
-    column_axis = _fastest(table, -1, False, table[LONG_AXIS], SHORT_AXIS)
+    column_axis = _fastest_axis(table, -1, False, table[LONG_AXIS], SHORT_AXIS)
     along = axis_of(table, column_axis)[REDUCED] != 0
-    row, column = tiles.span(table, _fastest(table, column_axis, not along, 2, 2), column_axis)
+    row, column = tiles.set_tile_axes(table, _fastest_axis(table, column_axis, not along, 2, 2), column_axis)
     share = select(along, quotient(elements, MAX_TASKS), 0)
     most = min(max(share, 2 * table[TASK_SIZE]), 16 * table[TASK_SIZE])
     for k in range(table[OPERANDS] - 2):
@@ -176,13 +176,13 @@ def _lay_out(table: Pointer, elements: int) -> None:
     )
     columns = tiles.even_span(column[SIZE], widest, 64)
     rows = tiles.even_span(row[SIZE], max(least_rows, quotient(most, columns) & -4), 4)
-    tiles.cut(table, rows, columns)
+    tiles.lay_out_grid(table, rows, columns)
 
     totals, depth = select(along, select(row[REDUCED] != 0, 1, rows), columns), 1
     for position in range(table[RANK]):
         depth *= select(axis_of(table, position)[REDUCED] != 0, axis_of(table, position)[tiles.EXTENT], 1)
     groups, plane = quotient(table[tiles.TILES], depth), tiles.whole_lines(8 * totals)
-    state = plane << table[LOCATES]
+    state = plane << table[IS_ARGMAX]
     limit = min(MAX_TASKS, min(quotient(elements, table[TASK_SIZE]), quotient(PARTIAL_BYTES, state)))
     limit = min(limit, max(2, quotient(elements, MERGE_SHARE * state) & -2))
     table[SEGMENTS] = max(1, min(depth, quotient(limit, groups)))
@@ -196,12 +196,12 @@ def _drive() -> Function:
 
     def drive(address: int, task: int, thread: int) -> None:
         table = pointer(address, np.int64)
-        frame, inputs, fold = tiles.begin(table, thread), table[OPERANDS] - 2, table[FOLD]
+        frame, inputs, fold = tiles.start_frame(table, thread), table[OPERANDS] - 2, table[FOLD]
         segments, depth, plane, state_bytes = table[SEGMENTS], table[DEPTH], table[PLANE], table[STATE]
         at, record = address_of(frame), record_of(table, inputs)
         results = at + table[tiles.FRAME_BYTES] - plane - state_bytes
         partials = table[SHARED] + tiles.whole_lines(8 * table[GROUPS])
-        extra = select(table[LOCATES] != 0, plane, address + 8 * PARAMETER)
+        extra = select(table[IS_ARGMAX] != 0, plane, address + 8 * PARAMETER)
         phase = select(axis_of(table, table[tiles.COLUMN_AXIS])[REDUCED] != 0, ALONG, ACROSS)
         rows_kept = 1 - axis_of(table, table[tiles.ROW_AXIS])[REDUCED]
         frame[SLOT * (inputs + 1) + tiles.COLUMN_STEP] = record_of(table, inputs + 1)[COLUMN_STRIDE]

@@ -16,7 +16,7 @@ from nbtensor._runtime.jit import ConstPointer, Pointer
 from nbtensor._runtime.kernel import Kernel
 from nbtensor._runtime.lanes import first_lanes, gather_lanes, load_lanes, splat, store_lanes
 
-LANES = 8
+LANES = 8  # float64 sums in a vector
 
 
 def resample(x: Array, spans: Array, weights: Array) -> Array:
@@ -31,9 +31,9 @@ def _resample(
     task: int, x: Pointer, out: Pointer, spans: ConstPointer, weights: ConstPointer,
     blocks: int, length: int, width: int, taps: int, results: int, tasks: int,
 ) -> None:  # fmt: skip
-    """A vector runs along the width.
+    """Sum the taps in vectors that run along the width.
 
-    If the width is 1, it holds adjacent results and gathers their inputs.
+    If the width is 1, a vector holds adjacent results instead, and gathers their inputs.
     """
     if width == 1:
         for block in range(blocks * task // tasks, blocks * (task + 1) // tasks):

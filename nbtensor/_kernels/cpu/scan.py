@@ -20,8 +20,8 @@ from nbtensor._runtime.intrinsics import advance, like
 from nbtensor._runtime.jit import Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
 
-LANES = 512  # lines that are scanned together
-FEW_LINES = 16
+LANES = 512  # lines that are scanned together, whose running totals stay in L1
+FEW_LINES = 16  # with fewer lines, each is split among the threads, at the cost of reading it twice
 
 
 def scan(x: Array, axis: int, dtype: DType, multiply: bool) -> Array:
@@ -44,6 +44,7 @@ def scan(x: Array, axis: int, dtype: DType, multiply: bool) -> Array:
 
 
 def _sum_lines(x: Array, out: Array, lines: int, length: int, wide: DType) -> None:
+    """Store the prefix sums of contiguous lines, by reduce-then-scan if they are split into segments."""
     segments = max(1, length // (2 * tuning.task_size)) if lines < FEW_LINES else 1
     totals = elementwise.full((lines, segments), np.zeros((), wide))
     tasks = tuning.task_count(x.size, totals.size)
@@ -108,6 +109,8 @@ def _segments(
 
 @kernel_family
 def _across_lines(multiply: bool) -> Function:
+    """Return the kernel that scans `LANES` adjacent lines at once, or takes products along the last axis."""
+
     def run(
         task: int, x: Pointer, out: Pointer, totals: Pointer, length: int, inner: int, pieces: int, tasks: int
     ) -> None:

@@ -1,4 +1,4 @@
-"""SciPy's special functions on our threads, for those where a version of ours would not pay."""
+"""SciPy's special functions on our threads, for those where a version of ours would gain little."""
 
 from __future__ import annotations
 

@@ -19,8 +19,8 @@ from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, splat
 METRICS = ("dot", "cosine", "l2")
 DOT, COSINE, L2 = range(3)
 FEW = 10  # up to this many vectors, reading each row once is faster than a matrix product
-SAFE = 2.0**80  # a float32 sum of squares within this factor of 1 has not overflowed or underflowed
-WIDTH = 16
+SAFE_RANGE = 2.0**80  # a float32 sum of squares within this factor of 1 has not overflowed or underflowed
+WIDTH = 16  # float64 lanes in a vector
 
 
 def products(x: Array, rows: CodedRows) -> Array | None:
@@ -50,7 +50,7 @@ def _products(
 
 
 @jitable
-def widened(p: Pointer, first: int, length: int) -> Scalar:
+def load_float64(p: Pointer, first: int, length: int) -> Scalar:
     """Load `WIDTH` elements as float64, with zeros from index `length` on."""
     count = min(WIDTH, length - first)
     return np.float64(select(first_lanes(count, WIDTH), load_lanes(p, first, count, WIDTH), 0))
@@ -61,7 +61,7 @@ def precise_score(query: Pointer, row: Pointer, length: int, metric: int) -> Sca
     """Return a score summed in float64. "cosine" needs a unit query, and "l2" gives minus the distance."""
     dots, squares = splat(0.0, WIDTH), splat(0.0, WIDTH)
     for i in range(0, length, WIDTH):
-        a, b = widened(query, i, length), widened(row, i, length)
+        a, b = load_float64(query, i, length), load_float64(row, i, length)
         difference = select(metric == L2, a - b, b)
         dots, squares = fma(a, b, dots), fma(difference, difference, squares)
     dot, norm = fold_lanes(dots, "add"), math.sqrt(fold_lanes(squares, "add"))

@@ -46,6 +46,7 @@ def even_bins(edges: Array, values: Array) -> Array:
 def _interpolate(
     task: int, edges: Pointer, values: Pointer, out: Pointer, bins: int, count: int, tasks: int
 ) -> None:
+    """Guess each value's bin from its position in the range, and step from there to the right one."""
     low, high = np.float64(edges[0]), np.float64(edges[bins])
     scale, last = bins / (high - low), np.float64(bins - 1)
     for i in range(count * task // tasks, count * (task + 1) // tasks):

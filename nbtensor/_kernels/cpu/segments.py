@@ -7,7 +7,7 @@ import numpy as np
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array
 from nbtensor._kernels.cpu import tuning
-from nbtensor._kernels.cpu.move import fetch
+from nbtensor._kernels.cpu.move import prefetch_bytes
 from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._runtime import buffer_pool
@@ -15,7 +15,7 @@ from nbtensor._runtime.intrinsics import add_in_any_order, address_of, advance
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, by_kind, jitable
 from nbtensor._runtime.kernel import Scratch, kernel_family
 
-COLUMNS = 512  # columns that are accumulated at a time
+COLUMNS = 512  # columns that are accumulated at a time, whose totals stay in L1
 PREFETCH_DISTANCE = 2048  # in bytes
 
 
@@ -56,7 +56,7 @@ def _integer_sum(a: Scalar, b: Scalar) -> Scalar:
 _sum = by_kind(f=_float_sum, iu=_integer_sum)
 
 
-def merging(fold: Fold) -> tuple[Function, Scalar]:
+def combiner_of(fold: Fold) -> tuple[Function, Scalar]:
     """Return the function that combines two partial results, and its identity."""
     kind = fold.terms.dtype
     return (_sum, kind.type(0)) if fold.combine == "add" else (_greater, kind.type(dtypes.limits(kind)[0]))
@@ -66,7 +66,7 @@ def merging(fold: Fold) -> tuple[Function, Scalar]:
 def _fold(fold: Fold) -> Function:
     term = scalar_function(fold.terms)
     finish = scalar_function(fold.finish)
-    merge, start = merging(fold)
+    merge, start = combiner_of(fold)
     size = fold.terms.inputs[0].itemsize
 
     def run(
@@ -91,7 +91,7 @@ def _fold(fold: Fold) -> Function:
                     totals[c] = start
                 for i in range(bounds[k], bounds[k + 1]):
                     row = advance(x, i * width + first)
-                    fetch(address_of(row) + max(PREFETCH_DISTANCE, width * size), count * size)
+                    prefetch_bytes(address_of(row) + max(PREFETCH_DISTANCE, width * size), count * size)
                     for c in range(count):
                         totals[c] = merge(totals[c], term(row[c]))
                 for c in range(count):

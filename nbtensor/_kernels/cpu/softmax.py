@@ -17,7 +17,7 @@ from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType, float64, is_half
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
-from nbtensor._kernels.cpu.move import fetch, stream
+from nbtensor._kernels.cpu.move import prefetch_bytes, stream_bytes
 from nbtensor._kernels.cpu.rows import CHUNK, load_until, row_length, row_maximum, store_until, width_of
 from nbtensor._kernels.scalar.arithmetic import chain_either
 from nbtensor._kernels.scalar.exponential import exp_nonpositive
@@ -119,10 +119,12 @@ def _softmax_rows(dtype: DType, logarithm: bool) -> Kernel:
             maximum, total = row_maximum(row, length, width), splat(0.0, width)
             for start in range(0, length, CHUNK):
                 end, chunk_sum = min(length, start + CHUNK), splat(like(maximum, 0), width)
-                fetch(address_of(advance(row, length + start)), (end - start) * size)
+                prefetch_bytes(address_of(advance(row, length + start)), (end - start) * size)
                 if streamed and r > first:
                     earlier = advance(out, (r - 1) * length + start)
-                    stream(address_of(earlier), address_of(advance(scratch, start)), (end - start) * size)
+                    stream_bytes(
+                        address_of(earlier), address_of(advance(scratch, start)), (end - start) * size
+                    )
                 for i in range(start, end, width):
                     shifted = load_until(row, i, end, like(maximum, -math.inf), width) - maximum
                     exponential = exp_nonpositive(shifted)
@@ -135,7 +137,7 @@ def _softmax_rows(dtype: DType, logarithm: bool) -> Kernel:
                 y = load_until(target, i, length, adjustment, width)
                 store_until(target, i, length, y - adjustment if logarithm else y * adjustment, width)
         if streamed:
-            stream(address_of(advance(out, (stop - 1) * length)), address_of(scratch), length * size)
+            stream_bytes(address_of(advance(out, (stop - 1) * length)), address_of(scratch), length * size)
             fence()
 
     return Kernel(run, (dtype, logarithm), native.DIRECT)
@@ -177,7 +179,7 @@ def _log_sum_rows(dtype: DType) -> Kernel:
             maximum, total = row_maximum(row, length, width), splat(0.0, width)
             for start in range(0, length, CHUNK):
                 end, chunk_sum = min(length, start + CHUNK), splat(like(maximum, 0), width)
-                fetch(address_of(advance(row, length + start)), (end - start) * size)
+                prefetch_bytes(address_of(advance(row, length + start)), (end - start) * size)
                 for i in range(start, end, width):
                     chunk_sum += exp_nonpositive(
                         load_until(row, i, end, like(maximum, -math.inf), width) - maximum

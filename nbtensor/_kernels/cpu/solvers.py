@@ -39,12 +39,13 @@ SERIAL_LU, SERIAL_CHOLESKY = 256, 1024
 
 def solve_triangular(a: Array, b: Array, lower: bool, unit: bool) -> Array:
     """For each row of `b`, return the row `z` for which `a @ z` equals it."""
-    if type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and a.size < THREADED > b.size > 0:
+    is_one_system = type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2
+    if is_one_system and a.size < THREADED and 0 < b.size < THREADED:
         return _solve_small(a, b, lower, unit)
     out, size = _right_sides(a, b), a.shape[-1]
     if not out.size:
         return out
-    a = _flat(a, out.shape[:-2])
+    a = _flatten_stack(a, out.shape[:-2])
     if not (_has_rows(a) or _has_rows(a.mT)):
         a = elementwise.copy(a)
     is_transposed = _has_rows(a)
@@ -138,7 +139,7 @@ def solve_banded(factors: Array, pivots: Array, b: Array, below: int, above: int
     out, (height, size) = _right_sides(factors, b), factors.shape[-2:]
     if not out.size:
         return out
-    factors, pivots = (elementwise.contiguous(_flat(x, out.shape[:-2])) for x in (factors, pivots))
+    factors, pivots = (elementwise.contiguous(_flatten_stack(x, out.shape[:-2])) for x in (factors, pivots))
     items, rows = _items(out, max(len(factors), len(pivots)))
     flag = "T" if transposed else "N"
     if below == above == 1:
@@ -157,10 +158,7 @@ def _diagonals(factors: Array) -> tuple[Array, ...]:
 
 
 def squared(x: Array, times: Array) -> Array | None:
-    """Square each matrix as often as the int64 `times` says.
-
-    Return None if one is large enough for threads.
-    """
+    """Square each matrix as often as the int64 `times` says, or return None if they would need threads."""
     size = x.shape[-1]
     if size**3 >= tuning.parallel_products[0]:
         return None
@@ -207,7 +205,7 @@ def _items(out: Array, matrices: int) -> tuple[Array, Any]:
     return out.reshape((-1, *out.shape[-2:])), out.shape[-2]
 
 
-def _flat(x: Array, stack: Shape) -> Array:
+def _flatten_stack(x: Array, stack: Shape) -> Array:
     """Merge `stack` into one leading axis, which has length 1 if all the matrices are the same."""
     if not any(size > 1 and stride for size, stride in zip(x.shape[:-2], x.strides, strict=False)):
         return x[(0,) * (x.ndim - 2)][None]

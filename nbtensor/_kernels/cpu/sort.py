@@ -1,8 +1,7 @@
 """sort and argsort along the last axis. Both work on integer keys that encode NaN's order and the direction.
 
 sort passes the keys to NumPy's SIMD sort, by rows or through `merge_sort`. argsort does the same with each
-key and its index packed into 64 bits. Where they do not fit, or that sort is slow, our radix sort is used
-instead.
+key and its index packed into 64 bits. Where they do not fit, or that sort is slow, we use our radix sort.
 """
 
 from __future__ import annotations
@@ -43,6 +42,7 @@ def sort(x: Array, descending: bool) -> Array:
     _prepare_sort(x.dtype)
 
     def method(longest: int) -> tuple[int, int, Scratch, Scratch]:
+        """Return the last arguments of `_sort_values`, which choose NumPy's sort or the radix sort."""
         capacity = 0 if simd else longest
         return (
             sort_loop(key) if simd else 0,
@@ -138,9 +138,8 @@ def _keys(x: Array, descending: bool, dtype: DType) -> Array:
     """Return the sort keys of `x`, as a matrix of its rows."""
     keys = buffer_pool.empty(x.shape, dtype)
     program = formula("sort_key(x, y)", (x.dtype, dtype), dtype)
-    return elementwise.evaluate(program, [x, np.array(-int(descending), dtype)], keys).reshape(
-        -1, x.shape[-1]
-    )
+    flip = np.array(-int(descending), dtype)
+    return elementwise.evaluate(program, [x, flip], keys).reshape(-1, x.shape[-1])
 
 
 @Kernel
@@ -158,10 +157,7 @@ def _sort_values(
     unused_order: Pointer,
     workspace: Pointer,
 ) -> None:
-    """Sort parts, and convert their keys back to values.
-
-    Parts are rows of `x`, or buckets if `length` is 0.
-    """
+    """Sort the keys of each part, and convert them to values. Parts are rows, or buckets if `length` is 0."""
     batch, stop = BATCH // length + 1 if length else 1, parts * (task + 1) // tasks
     for first in range(parts * task // tasks, stop, batch):
         last = min(stop, first + batch)
@@ -181,6 +177,7 @@ def _sort_values(
 
 @jitable
 def _span(part: int, length: int, bounds: Pointer) -> tuple[int, int]:
+    """Return the start and the size of a row, or of a bucket if `length` is 0."""
     return (part * length, length) if length else (bounds[part], bounds[part + 1] - bounds[part])
 
 

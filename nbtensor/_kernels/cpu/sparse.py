@@ -18,12 +18,12 @@ from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, by_ki
 from nbtensor._runtime.kernel import Kernel, kernel_family
 from nbtensor._runtime.thread_count import get_num_threads
 
-TILE = 16  # columns whose sums stay in registers. Each narrower width has a kernel of its own
+TILE = 16  # columns whose sums stay in registers; each narrower width has a kernel of its own
 PREFETCH_DISTANCE = 8  # in stored entries
-FETCHED_BYTES = 24  # the narrowest dense row that is worth prefetching
+MIN_PREFETCHED_ROW = 24  # the narrowest dense row that is worth prefetching
 BLOCK = 64  # rows whose indices are checked together, and are then in cache
-MAX_PIECES = 64
-_CLEAR = np.zeros((), uint8)
+MAX_PIECES = 64  # more would use more threads, and more memory for copies of a transposed product
+_CLEAR_FLAG = np.zeros((), uint8)
 
 
 def multiply(data: Array, indices: Array, indptr: Array, x: Array) -> Array | None:
@@ -31,7 +31,7 @@ def multiply(data: Array, indices: Array, indptr: Array, x: Array) -> Array | No
     rows = len(indptr) - 1
     columns, width = x.shape
     count = len(indices)
-    out, flag = buffer_pool.empty((rows, width), x.dtype), elementwise.copy(_CLEAR)
+    out, flag = buffer_pool.empty((rows, width), x.dtype), elementwise.copy(_CLEAR_FLAG)
     tasks = tuning.task_count((count + rows) * width, rows)
     tile = min(width or TILE, TILE)
     _gather(x.dtype, tile, tile == width).run(
@@ -46,7 +46,7 @@ def multiply_transposed(data: Array, indices: Array, indptr: Array, x: Array, co
     A piece zeroes only the window of its result that it reaches, which is small for a banded matrix.
     """
     (rows, width), count = x.shape, len(indices)
-    pieces, flag = _piece_count(count, columns, width), elementwise.copy(_CLEAR)
+    pieces, flag = _piece_count(count, columns, width), elementwise.copy(_CLEAR_FLAG)
     out, others = (buffer_pool.empty((n * columns, width), x.dtype) for n in (1, pieces - 1))
     windows = buffer_pool.empty((pieces, 2), int64)
     _scatter(x.dtype, width if width < TILE else 0).run(
@@ -62,7 +62,7 @@ def multiply_transposed(data: Array, indices: Array, indptr: Array, x: Array, co
 def sample(indices: Array, indptr: Array, x: Array, y: Array) -> Array | None:
     """Return `x @ y.T` at the stored entries only (SDDMM)."""
     (rows, width), count = x.shape, len(indices)
-    out, flag = buffer_pool.empty((count,), x.dtype), elementwise.copy(_CLEAR)
+    out, flag = buffer_pool.empty((count,), x.dtype), elementwise.copy(_CLEAR_FLAG)
     tasks = tuning.task_count(count * width + rows, rows)
     _sample(x.dtype, width == 1).run(
         tasks, indices, indptr, x, y, out, flag, rows, len(y), count, width, tasks
@@ -71,12 +71,13 @@ def sample(indices: Array, indptr: Array, x: Array, y: Array) -> Array | None:
 
 
 def _piece_count(count: int, columns: int, width: int) -> int:
-    """Return a power of two that depends on sizes alone, so that the sums do not depend on the threads."""
+    """Return the pieces of a transposed product: a power of two that does not depend on the thread count."""
     if count * width < 4 * tuning.task_size:
         return 1
     worthwhile = min(count * width // tuning.task_size, count // (tuning.sparse_piece * max(1, columns)))
     affordable = max(count, tuning.sparse_copies) // max(1, columns * width)
-    return 1 << max(2, min(worthwhile, affordable, MAX_PIECES)).bit_length() - 1
+    pieces = max(2, min(worthwhile, affordable, MAX_PIECES))
+    return 1 << (pieces.bit_length() - 1)
 
 
 @jitable
@@ -140,7 +141,7 @@ _multiply_add = by_kind(f=_fused, ic=_unfused)
 
 @jitable
 def _row_product(data: Pointer, indices: Pointer, x: Pointer, k: int, stop: int, zero: Scalar) -> Scalar:
-    """Two accumulators hide the latency, and more would cost short rows another branch."""
+    """Return a row times a vector. Two accumulators hide the latency; more would cost short rows a branch."""
     even = odd = zero
     while k + 1 < stop:
         even = _multiply_add(data[k], x[indices[k]], even)
@@ -151,9 +152,9 @@ def _row_product(data: Pointer, indices: Pointer, x: Pointer, k: int, stop: int,
 
 @kernel_family
 def _gather(dtype: DType, tile: int, is_whole: bool) -> Function:
-    """Accumulators stay in registers, a tile of columns at a time.
+    """Return the kernel of `multiply`, which keeps the sums of `tile` columns in registers.
 
-    The last tile may overlap the one before.
+    The last tile may overlap the one before. `is_whole` means that one tile is the whole width.
     """
     kind = dtype.type
     zero = dtype.type(0)
@@ -190,7 +191,7 @@ def _gather(dtype: DType, tile: int, is_whole: bool) -> Function:
                     for j in range(tile):
                         sums[j] = zero
                     for k in range(start, stop):
-                        if size >= FETCHED_BYTES:
+                        if size >= MIN_PREFETCHED_ROW:
                             _fetch_row(advance(x, offset), indices, k, count, width, size)
                         value, source = data[k], advance(x, indices[k] * width + offset)
                         for j in range(tile):
@@ -209,7 +210,10 @@ def _clear(x: Pointer, start: int, stop: int) -> None:
 
 @kernel_family
 def _scatter(dtype: DType, tile: int) -> Function:
-    """`tile` is the width of `x`, whose row then stays in registers, or 0 to take any width."""
+    """Return the kernel of `multiply_transposed`.
+
+    `tile` is the width of `x`, whose row then stays in registers, or 0 to take any width.
+    """
     kind = dtype.type
     held = max(tile, 1)
     size = (tile or TILE) * dtype.itemsize
@@ -250,7 +254,7 @@ def _scatter(dtype: DType, tile: int) -> Function:
                     factors[j] = source[j]
                 k, stop = np.int64(indptr[row]), np.int64(indptr[row + 1])
                 while k < stop:
-                    if size >= FETCHED_BYTES:
+                    if size >= MIN_PREFETCHED_ROW:
                         _fetch_row(partial, indices, k, count, width, size)
                     value, target = data[k], advance(partial, indices[k] * width)
                     for j in range(width):
@@ -265,6 +269,7 @@ def _scatter(dtype: DType, tile: int) -> Function:
 def _merge(
     task: int, out: Pointer, others: ConstPointer, windows: ConstPointer, size: int, pieces: int, tasks: int
 ) -> None:
+    """Add each later piece's window to the first piece's result, which is zeroed outside its own window."""
     start, stop = size * task // tasks, size * (task + 1) // tasks
     _clear(out, start, min(stop, windows[0]))
     _clear(out, max(start, windows[1]), stop)

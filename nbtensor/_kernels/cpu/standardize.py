@@ -17,7 +17,7 @@ from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, float64
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, statistics, tuning
-from nbtensor._kernels.cpu.move import fetch, stream
+from nbtensor._kernels.cpu.move import prefetch_bytes, stream_bytes
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.cpu.rows import CHUNK
 from nbtensor._kernels.scalar import standardize as recipes
@@ -44,7 +44,9 @@ def standardize(x: Array, weight: Array, bias: Array, axes: Shape, eps: float, c
     moments = buffer_pool.empty((2, *shapes.after_reduction(x.shape, axes)), float64)
     tasks = tuning.task_count(x.size, groups)
     arrays = x, weight, bias, out, moments, Scratch(x.dtype, CHUNK)
-    _forward(x.ndim).run(tasks, *arrays, runs, groups, length, weight.size, eps, centred, _streamed(x), tasks)
+    _forward(x.ndim).run(
+        tasks, *arrays, runs, groups, length, weight.size, eps, centred, _is_streamed(x), tasks
+    )
     return [out, *moments]
 
 
@@ -65,7 +67,7 @@ def gradients(
     arrays = x, g, weight, *moments, out, sums, Scratch(x.dtype, CHUNK)
     tasks = tuning.task_count(x.size, segments)
     _backward(x.ndim).run(
-        tasks, *arrays, runs, groups, length, weight.size, eps, centred, _streamed(x), per_segment, tasks
+        tasks, *arrays, runs, groups, length, weight.size, eps, centred, _is_streamed(x), per_segment, tasks
     )
     if x.ndim == 4:
         sums = sums.reshape((len(x), -1, 2, runs))
@@ -83,7 +85,7 @@ def _in_passes(recipe: Recipe, arrays: Sequence[Array], axes: Shape, out: Array)
     return in_passes(reduce, elementwise.evaluate, recipe, arrays, axes, out, counts)
 
 
-def _streamed(x: Array) -> bool:
+def _is_streamed(x: Array) -> bool:
     return 2 * x.nbytes > tuning.cache_bytes()
 
 
@@ -111,7 +113,8 @@ def _forward(rank: int) -> Function:
         eps: float, centred: int, streamed: int, tasks: int,
     ) -> None:  # fmt: skip
         ahead = _run_index(rank, runs, groups, 1, 0) * length
-        stretches, stretch = (1, runs * length) if rank == 4 else (runs, length)  # where runs adjoin
+        # Where a group's runs are adjacent, they are summed as one stretch.
+        stretches, stretch = (1, runs * length) if rank == 4 else (runs, length)
         for group in range(groups * task // tasks, groups * (task + 1) // tasks):
             total = square = 0.0
             for r in range(stretches if centred else 0):
@@ -130,13 +133,13 @@ def _forward(rank: int) -> Function:
                 for chunk in range((length + CHUNK - 1) // CHUNK):
                     start, count = chunk * CHUNK, min(CHUNK, length - chunk * CHUNK)
                     at = _run_index(rank, runs, groups, group, r) * length + start
-                    fetch(address_of(advance(x, at + ahead)), _nbytes(x, count))
+                    prefetch_bytes(address_of(advance(x, at + ahead)), _nbytes(x, count))
                     target = scratch if streamed else advance(out, at)
                     for i in range(count):
                         k = start + i if rank == 2 else channel
                         target[i] = like(x[0], (x[at + i] - mean) * inverse) * weight[k] + bias[k]
                     if streamed:
-                        stream(address_of(advance(out, at)), address_of(scratch), _nbytes(x, count))
+                        stream_bytes(address_of(advance(out, at)), address_of(scratch), _nbytes(x, count))
         fence()
 
     return run
@@ -156,10 +159,8 @@ def _backward(rank: int) -> Function:
         runs: int, groups: int, length: int, weights: int,
         eps: float, centred: int, streamed: int, per_segment: int, tasks: int,
     ) -> None:  # fmt: skip
-        segments, ahead = (
-            (groups + per_segment - 1) // per_segment,
-            _run_index(rank, runs, groups, 1, 0) * length,
-        )
+        segments = (groups + per_segment - 1) // per_segment
+        ahead = _run_index(rank, runs, groups, 1, 0) * length
         width, zero = length if rank == 2 else 1 if rank == 3 else runs, like(x[0], 0)
         for group in range(
             segments * task // tasks * per_segment, min(groups, segments * (task + 1) // tasks * per_segment)
@@ -172,7 +173,7 @@ def _backward(rank: int) -> Function:
             for r in range(runs):
                 run_shift = run_slope = 0.0
                 for chunk in range((length + CHUNK - 1) // CHUNK):
-                    start, plain, scaled = chunk * CHUNK, zero, zero
+                    start, g_sum, product_sum = chunk * CHUNK, zero, zero
                     at = _run_index(rank, runs, groups, group, r) * length + start
                     for i in range(min(CHUNK, length - start)):
                         standard, g_i = like(zero, (x[at + i] - mean) * inverse), g[at + i]
@@ -180,11 +181,11 @@ def _backward(rank: int) -> Function:
                             for_weight[start + i] += g_i * standard
                             for_bias[start + i] += g_i
                             g_i *= weight[start + i]
-                        plain, scaled = (
-                            add_in_any_order(plain, g_i),
-                            add_in_any_order(scaled, g_i * standard),
+                        g_sum, product_sum = (
+                            add_in_any_order(g_sum, g_i),
+                            add_in_any_order(product_sum, g_i * standard),
                         )
-                    run_shift, run_slope = run_shift + plain, run_slope + scaled
+                    run_shift, run_slope = run_shift + g_sum, run_slope + product_sum
                 if rank == 4:
                     for_weight[r], for_bias[r], gain = (
                         run_slope,
@@ -205,15 +206,15 @@ def _backward(rank: int) -> Function:
                 for chunk in range((length + CHUNK - 1) // CHUNK):
                     start, count = chunk * CHUNK, min(CHUNK, length - chunk * CHUNK)
                     at = _run_index(rank, runs, groups, group, r) * length + start
-                    fetch(address_of(advance(x, at + ahead)), _nbytes(x, count))
-                    fetch(address_of(advance(g, at + ahead)), _nbytes(x, count))
+                    prefetch_bytes(address_of(advance(x, at + ahead)), _nbytes(x, count))
+                    prefetch_bytes(address_of(advance(g, at + ahead)), _nbytes(x, count))
                     target = scratch if streamed else advance(out, at)
                     for i in range(count):
                         g_i = g[at + i] * weight[start + i if rank == 2 else channel]
                         standard = like(zero, (x[at + i] - mean) * inverse)
                         target[i] = (g_i - mean_shift - standard * mean_slope) * like(zero, inverse)
                     if streamed:
-                        stream(address_of(advance(out, at)), address_of(scratch), _nbytes(x, count))
+                        stream_bytes(address_of(advance(out, at)), address_of(scratch), _nbytes(x, count))
         fence()
 
     return run

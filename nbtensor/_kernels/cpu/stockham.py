@@ -56,20 +56,17 @@ def _width(dtype: DType) -> int:
 
 
 def _radices(length: int) -> list[int]:
-    found = []
+    radices = []
     for radix in RADICES:
         while length % radix == 0:
-            found.append(radix)
+            radices.append(radix)
             length //= radix
-    return found
+    return radices
 
 
 @functools.lru_cache(maxsize=32)
 def _twiddles(count: int, dtype: DType) -> Array:
-    """Return the roots of unity, clockwise.
-
-    Multiples of pi / 2 are factored out, so those roots are exact.
-    """
+    """Return the roots of unity, clockwise. Multiples of pi / 2 are factored out, so those are exact."""
     quarters, rest = np.divmod(8 * np.arange(count) + count, 2 * count)
     rotations = np.exp(-0.25j * np.pi * ((rest - count) / count))
     return (np.array([1, -1j, -1, 1j])[quarters % 4] * rotations).astype(dtype)
@@ -89,7 +86,7 @@ def _put(p: Pointer, k: int, width: int, z: Scalar) -> None:
 
 
 @jitable
-def _twiddled(z: Scalar, w: Scalar) -> Scalar:
+def _apply_twiddle(z: Scalar, w: Scalar) -> Scalar:
     return complex(fma(z.real, w.real, -z.imag * w.imag), fma(z.real, w.imag, z.imag * w.real))
 
 
@@ -101,16 +98,19 @@ def _conjugate(z: Scalar) -> Scalar:
 @jitable
 def _split_step(z: Scalar, mirrored: Scalar, w: Scalar) -> Scalar:
     """Return twice a real signal's DFT bin, from two bins of the complex signal that holds it in pairs."""
-    return z + _conjugate(mirrored) + over_i(_twiddled(z - _conjugate(mirrored), w))
+    return z + _conjugate(mirrored) + over_i(_apply_twiddle(z - _conjugate(mirrored), w))
 
 
 @functools.cache
 def _kernel(family: str, dtype: DType) -> Kernel:
-    """An inverse transform is a forward one between two conjugates."""
+    """Return the kernel that gathers a group of signals, runs the passes, and scatters the results.
+
+    An inverse transform is a forward one between two conjugates.
+    """
     width, is_inverse = _width(dtype), family[0] == "i"
     reads_half, writes_half = family == "irfft", family == "rfft"
 
-    def lines_of(
+    def transform_lines(
         task: int, tasks: int, x: ConstPointer, out: Pointer, lines: int, length: int, inner: int,
         scale: float, twiddles: ConstPointer, passes: ConstPointer, count: int, scratch: Pointer,
     ) -> None:  # fmt: skip
@@ -151,7 +151,7 @@ def _kernel(family: str, dtype: DType) -> Kernel:
                 z = complex_scaled(z, scale * 0.5 if writes_half else scale)
                 scatter_lanes(advance(out, k * inner), starts, width, z)
 
-    return Kernel(lines_of, (family, dtype), native.DIRECT)
+    return Kernel(transform_lines, (family, dtype), native.DIRECT)
 
 
 @native.direct
@@ -172,7 +172,7 @@ def _pass(radix: int, dtype: DType) -> Function:
         *(f"        {line}" for line in inner),
     ]
     return define(
-        "one_pass(source, target, twiddles, rest, stride)", body, get=_get, put=_put, twiddled=_twiddled
+        "one_pass(source, target, twiddles, rest, stride)", body, get=_get, put=_put, twiddled=_apply_twiddle
     )
 
 

@@ -30,9 +30,10 @@ from nbtensor._kernels.cpu.coded import (
     workspace,
 )
 from nbtensor._kernels.cpu.coded_dots import levels_of, padded_to_runs, values_of, zero_padded_run
-from nbtensor._kernels.cpu.heaps import empty, offer
+from nbtensor._kernels.cpu.heaps import clear, offer
 from nbtensor._kernels.cpu.move import LINE
-from nbtensor._kernels.cpu.scores import COSINE, DOT, L2, METRICS, SAFE, precise_score
+from nbtensor._kernels.cpu.scores import COSINE, DOT, L2, METRICS, SAFE_RANGE, precise_score
+from nbtensor._kernels.layout import even_part_size
 from nbtensor._kernels.scalar.program import Program, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
 from nbtensor._runtime import native
@@ -53,7 +54,7 @@ from nbtensor._runtime.lanes import (
 )
 from nbtensor._runtime.thread_count import get_num_threads
 
-HEIGHT = 4  # rows in a tile
+HEIGHT = 4  # rows in a tile, which share each load of a query
 PREFETCH_DISTANCE = 2048  # bytes beyond the next tile of rows
 TASKS_PER_THREAD = 4  # few, since each task fills heaps of its own
 
@@ -75,23 +76,23 @@ def search(queries: Array, rows: CodedRows | Array, k: int, metric: str) -> tupl
         source = np.array([address(rows), 0, 0, count, length, length, 4 * length, 0], int64)
     if count < HEIGHT and isinstance(rows, CodedRows):
         return None
-    most = 2  # queries whose accumulators fit in the registers
+    max_vectors = 2  # queries whose accumulators fit in the registers
     if tuning.register_bytes() == 64:
-        most = 5 if metric == "dot" else 4
-    vectors = -(-n_queries // -(-n_queries // most))
+        max_vectors = 5 if metric == "dot" else 4
+    vectors = even_part_size(n_queries, max_vectors)
     wanted = TASKS_PER_THREAD * get_num_threads()
     tasks = tuning.task_count(count * length // 4, min(wanted, count // (16 * k)))
-    found, flag = heaps.for_tasks(n_queries, tasks, k), heaps.new_flag()
+    best, flag = heaps.allocate(n_queries, tasks, k), heaps.new_flag()
     arrays = (
         source,
         padded_to_runs(queries),
-        *found,
+        *best,
         flag,
         Scratch(float32, (HEIGHT + 1) * length + RUN),
         workspace(),
     )
     _kernel(*form, METRICS.index(metric), vectors).run(tasks, *arrays, decode, n_queries, k, tasks)
-    return heaps.merged(*found, flag, metric == "l2")
+    return heaps.merge(*best, flag, metric == "l2")
 
 
 def _reader(scheme: Scheme | None, shifted: bool, scales_last: bool) -> Function:
@@ -148,11 +149,8 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
         ]
 
     @jitable
-    def widened(stored: Pointer, count: int, buffer: Pointer) -> Pointer:
-        """Return the scales as float32.
-
-        If they are stored in another type, they are converted into `buffer`.
-        """
+    def widen_scales(stored: Pointer, count: int, buffer: Pointer) -> Pointer:
+        """Return the scales as float32, converted into `buffer` if they are stored in another type."""
         if not is_fixed:
             return stored
         whole = count & -width
@@ -170,7 +168,7 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
         length, step = rows[LENGTH], rows[SCALE_PITCH]
         starts = [start + r * pitch for r in range(HEIGHT)]
         stored = advance(pointer(rows[SCALES], scale), top * step)
-        first = widened(stored, (HEIGHT - 1) * step + (length + RUN - 1) // RUN, buffer)
+        first = widen_scales(stored, (HEIGHT - 1) * step + (length + RUN - 1) // RUN, buffer)
         scales = [advance(first, r * step) for r in range(HEIGHT)]
         offsets = [advance(pointer(rows[OFFSETS], np.float32), (top + r) * step) for r in range(HEIGHT)]
         sums = [splat(np.float32(0), width) for _ in range(HEIGHT * columns)]
@@ -209,9 +207,9 @@ def _tile(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, ve
 
 @functools.cache
 def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, vectors: int) -> Kernel:
-    """With no `scheme` the kernel reads floats.
+    """Return the kernel that scores each tile of rows, and offers the promising scores to its heaps.
 
-    The function at `decode` produces them first, unless that is 0.
+    With no `scheme` it reads floats. The function at `decode` produces those first, unless that is 0.
     """
     tile = _tile(scheme, shifted, one_group, metric, vectors)
     reads_floats = scheme is None
@@ -228,12 +226,12 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
         return precise_score(query, values, rows[LENGTH], metric)
 
     @jitable
-    def scored(totals: Sequence[Scalar], m: int) -> tuple[Scalar, Scalar]:
+    def scores_of(totals: Sequence[Scalar], m: int) -> tuple[Scalar, Scalar]:
         """Return the four scores of vector `m`, and a mask of those that must be recomputed."""
         if metric == DOT:
             return totals[m], ~(abs(totals[m]) < np.float32(math.inf))
         squares = totals[vectors if metric == COSINE else m]
-        is_safe = (squares > np.float32(1 / SAFE)) & (squares < np.float32(SAFE))
+        is_safe = (squares > np.float32(1 / SAFE_RANGE)) & (squares < np.float32(SAFE_RANGE))
         return totals[m] / math.sqrt(squares) if metric == COSINE else -math.sqrt(squares), ~is_safe
 
     def run(
@@ -241,9 +239,10 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
         decoded: Pointer, spare: Pointer, decode: int, n_queries: int, k: int, tasks: int,
     ) -> None:  # fmt: skip
         count, length, tiles = rows[ROWS], rows[LENGTH], (rows[ROWS] + HEIGHT - 1) // HEIGHT
-        x_pitch, found, flag[0] = (length + RUN - 1) // RUN * RUN, on_stack(np.float32, HEIGHT * vectors), 0
+        x_pitch, tile_scores = (length + RUN - 1) // RUN * RUN, on_stack(np.float32, HEIGHT * vectors)
+        flag[0] = 0
         for query in range(n_queries):
-            empty(
+            clear(
                 advance(scores, (query * tasks + task) * k), advance(indices, (query * tasks + task) * k), k
             )
         for new in range(tiles * task // tasks * HEIGHT, tiles * (task + 1) // tasks * HEIGHT, HEIGHT):
@@ -257,15 +256,16 @@ def _kernel(scheme: Scheme | None, shifted: bool, one_group: bool, metric: int, 
                 first, has_candidate = min(wanted, n_queries - vectors), False
                 totals = tile(rows, top, start, pitch, advance(x, first * x_pitch), x_pitch, decoded)
                 for m in unrolled_range(vectors):
-                    four, needs_rescore = scored(totals, m)
-                    store_lanes(found, m * HEIGHT, HEIGHT, select(~needs_rescore, four, math.nan))
+                    four, needs_rescore = scores_of(totals, m)
+                    store_lanes(tile_scores, m * HEIGHT, HEIGHT, select(~needs_rescore, four, math.nan))
                     has_candidate |= any_lane(
                         needs_rescore | (four > scores[((first + m) * tasks + task) * k])
                     )
                 if unlikely(has_candidate):
                     for query in range(wanted, first + vectors):
                         for r in range(new - top, min(HEIGHT, count)):
-                            score, heap = found[(query - first) * HEIGHT + r], (query * tasks + task) * k
+                            score = tile_scores[(query - first) * HEIGHT + r]
+                            heap = (query * tasks + task) * k
                             if score != score:
                                 score = rescore(
                                     rows, top + r, advance(x, query * x_pitch), decode, decoded, spare

@@ -73,18 +73,18 @@ def launcher(program: Program) -> Callable[..., int]:
         min_row = MASKED_ROW if is_light and tuning.masks_are_free() else SHORT_ROW
     task_size = tuning.task_size * 4 // min(4, max(sizes)) if is_light else max(1, tuning.task_size // 4)
     driver_fields = loop, *ufunc, streamer(), tuning.cache_bytes(), min_row
-    return abi.builtin(_launch(), *tiles.model(_drive(), sizes, task_size, width, *driver_fields))
+    return abi.builtin(_launch(), *tiles.template(_drive(), sizes, task_size, width, *driver_fields))
 
 
 @functools.cache
-def plain_shape() -> Callable[..., Shape | int]:
+def c_order_shape() -> Callable[..., Shape | int]:
     """Return a function that gives arrays' broadcast shape, or 0 if none exists or one is not in C order."""
-    return abi.builtin(_plain_shape())
+    return abi.builtin(_c_order_shape())
 
 
 @direct
-def _plain_shape() -> Function:
-    def plain_shape(bound: int, arguments: int, count: int) -> int:
+def _c_order_shape() -> Function:
+    def c_order_shape(bound: int, arguments: int, count: int) -> int:
         api, arrays = abi.tables_of(bound)[0], pointer(arguments, np.int64)
         backward, rank = on_stack(np.int64, MAX_AXES), 0
         for k in range(count):
@@ -105,20 +105,22 @@ def _plain_shape() -> Function:
             call(api[abi.SET_ITEM], shape, axis, size)
         return shape
 
-    return plain_shape
+    return c_order_shape
 
 
 @direct
 def _launch() -> Function:
+    """Return the built-in function that reads the arrays' layouts, plans the tiles and runs the tasks."""
+
     def launch(bound: int, arguments: int, count: int) -> int:
-        (api, model), given = abi.tables_of(bound), pointer(arguments, np.int64)
+        (api, template), given = abi.tables_of(bound), pointer(arguments, np.int64)
         context, threads = launcher_arguments(api, given)
-        table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(model, given[count - 1])
+        table, used = pointer(context[SCRATCH], np.int64), tiles.table_bytes(template, given[count - 1])
         if used > context[CAPACITY]:
             return request_scratch(api, used, 1)
-        out = model[OPERANDS] - 1
-        elements = tiles.read(table, model, advance(given, 2), out + 1, out)
-        tiles.arrange(table, out)
+        out = template[OPERANDS] - 1
+        elements = tiles.read_layouts(table, template, advance(given, 2), out + 1, out)
+        tiles.sort_and_coalesce(table, out)
         if table[RANK] == 1:
             tiles.add_axis(table, 1, 0)
         is_serial = _check_memory(table)
@@ -132,10 +134,7 @@ def _launch() -> Function:
 
 @jitable
 def _check_memory(table: Pointer) -> bool:
-    """Set IN_PLACE and STREAMED.
-
-    Return whether the result overlaps itself, so that tiles must run in order.
-    """
+    """Set IN_PLACE and STREAMED, and return whether the result overlaps itself, which forbids threads."""
     out, touched, in_place, is_serial = table[OPERANDS] - 1, 0, False, False
     for k in range(out + 1):
         size = record_of(table, k)[ITEMSIZE]
@@ -153,8 +152,7 @@ def _check_memory(table: Pointer) -> bool:
 def _row_axis(table: Pointer) -> tuple[int, bool]:
     """Return the axis for a tile's rows, and whether the tile transposes an input.
 
-    That axis is an input's fastest, if that differs from the columns, and otherwise usually the one next to
-    them.
+    That axis is an input's fastest if this is not the columns' axis, and otherwise usually the next one out.
     """
     last = table[RANK] - 1
     row_axis, column = last - 1, axis_of(table, last)
@@ -181,11 +179,11 @@ def _row_axis(table: Pointer) -> tuple[int, bool]:
 def _lay_out(table: Pointer) -> None:
     """Choose the tile, whose columns run along the result's fastest axis, and how to access each operand."""
     row_axis, is_transposed = _row_axis(table)
-    row, column = tiles.span(table, row_axis, table[RANK] - 1)
+    row, column = tiles.set_tile_axes(table, row_axis, table[RANK] - 1)
     length, small, out = column[SIZE], table[tiles.TILE_SIZE], record_of(table, table[OPERANDS] - 1)
     is_copy = (table[LOOP] | table[UFUNC]) == 0
     flat = (length < min(SHORT_ROW, small)) & (row[SIZE] > 1)
-    for k in range(table[OPERANDS]):  # Flattening would stage rows that could be read in place.
+    for k in range(table[OPERANDS]):  # do not flatten if that would stage rows that can be read in place
         record = record_of(table, k)
         has_gaps = (record[ROW_STRIDE] != 0) & (record[ROW_STRIDE] != length * record[ITEMSIZE])
         flat &= not (has_gaps & (record[COLUMN_STRIDE] == record[ITEMSIZE]) & (length >= table[MIN_ROW]))
@@ -219,14 +217,16 @@ def _lay_out(table: Pointer) -> None:
         rows = even_span(
             row[SIZE], min(max_rows, quotient(max_elements, columns)), 16 if is_transposed else 1
         )
-    tiles.cut(table, rows, columns)
+    tiles.lay_out_grid(table, rows, columns)
 
 
 @direct
 def _drive() -> Function:
+    """Return the task, which stages each of its tiles, runs the loop on it, and copies the result out."""
+
     def drive(address: int, task: int, thread: int) -> None:
         table = pointer(address, np.int64)
-        frame, inputs = tiles.begin(table, thread), table[OPERANDS] - 1
+        frame, inputs = tiles.start_frame(table, thread), table[OPERANDS] - 1
         record, out = record_of(table, inputs), advance(frame, SLOT * inputs)
         size, down, across = record[ITEMSIZE], record[ROW_STRIDE], record[COLUMN_STRIDE]
         for k in range(inputs):
@@ -261,6 +261,7 @@ def _drive() -> Function:
 
 @jitable
 def _call_ufunc(table: Pointer, frame: Pointer, size: int, rows: int, columns: int) -> None:
+    """Call NumPy's loop on each row of a tile."""
     length, pointers, strides = [on_stack(np.int64, 3) for _ in range(3)]  # for at most three operands
     length[0] = columns
     for row in range(rows):

@@ -17,7 +17,7 @@ from nbtensor._base.dtypes import Array, DType, int64, uint8
 from nbtensor._kernels.cpu import elementwise, panels, tuning
 from nbtensor._kernels.cpu.move import LINE
 from nbtensor._kernels.cpu.register_tile import ROWS, multiply_tile, width_for
-from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce, round_up
+from nbtensor._kernels.layout import Axis, Layouts, axes_of, coalesce, even_part_size, round_up
 from nbtensor._kernels.scalar.program import Program, scalar_function
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.hints import unrolled_range
@@ -31,9 +31,9 @@ STRIP = 8  # the width of a packed strip of the left operand, of which `ROWS` el
 CHUNK = 16 * ROWS  # rows of the left operand that are packed together, so that whole cache lines are used
 PACKING_COST = 14  # multiply-adds that take as long as packing one element
 
-# A product with at most `FEW_ROWS` is memory-bound, and reads the right operand in place. Each of its rows is
-# then another stream for the hardware prefetcher, so blocks are shallower, and are prefetched this many bytes
-# ahead.
+# A product with at most `FEW_ROWS` rows is memory-bound, and reads the right operand in place. Each row of
+# that operand is then another stream for the hardware prefetcher. So blocks are only `SHORT_DEPTH_BLOCK`
+# deep, and are prefetched `PREFETCH_DISTANCE` bytes ahead.
 FEW_ROWS, SHORT_DEPTH_BLOCK, PREFETCH_DISTANCE = 3 * ROWS, 24, 256
 
 # The int64 fields of a plan. A unit of work is a block of `HEIGHT` by `BREADTH` results, which advances along
@@ -45,7 +45,7 @@ FEW_ROWS, SHORT_DEPTH_BLOCK, PREFETCH_DISTANCE = 3 * ROWS, 24, 256
 ) = range(22)  # fmt: skip
 
 
-def planned(layouts: Layouts, dtype: DType, right: DType, threads: int) -> Callable[..., Array]:
+def plan_product(layouts: Layouts, dtype: DType, right: DType, threads: int) -> Callable[..., Array]:
     """Return the function `activation(a @ b + bias)`, for stacks with a unit stride along rows or columns.
 
     `b` has the dtype `right`, which may be of half precision. The vector `bias` and `activation` may be None.
@@ -57,18 +57,18 @@ def planned(layouts: Layouts, dtype: DType, right: DType, threads: int) -> Calla
     size = dtype.itemsize
     width = width_for(dtype)
     axes = coalesce([*axes_of(stack, stacks), Axis(rows, (left_strides[-2], 0))])
+    # Batch axes along which the right operand is shared have now merged into the rows, where they could.
     rows, (down, _), _ = axes.pop() if axes and not axes[-1].strides[1] else Axis(1, (0, 0))
     across, (term_bytes, column_bytes) = left_strides[-1], right_strides[-2:]
     is_by_rows = columns == 1 or column_bytes == right.itemsize
     count = math.prod(x.size for x in axes)
 
     (max_depth, block_bytes), is_short = tuning.product_blocks, is_by_rows and rows <= FEW_ROWS
-    # processors with AVX-512 have an L2 twice as large
-    block_bytes *= 2 if tuning.register_bytes() == 64 else 1
-    depth_blocks = -(
-        -depth // (min(max_depth, SHORT_DEPTH_BLOCK) if is_short and columns > 4 * width else max_depth)
-    )
-    depth_block = round_up(-(-depth // depth_blocks), panels.SQUARE)
+    if tuning.register_bytes() == 64:  # processors with AVX-512 have an L2 twice as large
+        block_bytes *= 2
+    if is_short and columns > 4 * width:
+        max_depth = min(max_depth, SHORT_DEPTH_BLOCK)
+    depth_block = round_up(even_part_size(depth, max_depth), panels.SQUARE)
     panel = depth_block * width + LINE // size  # a line of padding keeps the panels in different cache sets
     packs_left = across != size and depth > 1
     assert down == size or not packs_left
@@ -198,6 +198,7 @@ def _strip(dtype: DType, is_packed: bool, in_place: bool) -> Function:
 
 @direct
 def _activator(program: Program) -> Function:
+    """Return the function that applies `program` in place to a finished strip, while that is in cache."""
     scalar = program.dtype.type
     width = width_for(program.dtype)
     function = scalar_function(program)
@@ -225,6 +226,7 @@ def _block(
     strips: int,
     right: int,
 ) -> None:
+    """Compute one block of the result. For each depth block, pack the right operand and run the strips."""
     size, strip_size = plan[SIZE], plan[DEPTH_BLOCK] * STRIP + LINE // plan[SIZE]
     rest = select(plan[MULTIPLY_IN_PLACE] != 0, columns % plan[WIDTH], columns)
     unpacked, words = columns - rest, address_of(plan)
@@ -264,6 +266,7 @@ def _run(
     left: Pointer,
     right: Pointer,
 ) -> None:
+    """Find the operands of each of a task's blocks, and compute it."""
     rows, columns, height, breadth = plan[TOTAL_ROWS], plan[COLUMNS], plan[HEIGHT], plan[BREADTH]
     tall, wide, size = (rows + height - 1) // height, (columns + breadth - 1) // breadth, plan[SIZE]
     for unit in range(plan[UNITS] * task // plan[TASKS], plan[UNITS] * (task + 1) // plan[TASKS]):

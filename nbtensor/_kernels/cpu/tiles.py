@@ -31,7 +31,8 @@ HEADER = OWN + 11
 # An operand's record.
 ITEMSIZE, MOVER, DATA, ROW_STRIDE, COLUMN_STRIDE, ACCESS, BUFFER, RECORD = range(8)
 
-# An axis's record. Each operand has a stride in bytes: to the next element, or after `cut` to the next tile.
+# An axis's record. Each operand has a stride in bytes: to the next element, or after `lay_out_grid` to the
+# next tile. EXTENT counts the tiles along the axis.
 SIZE, REDUCED, EXTENT, STRIDES = range(4)
 
 # How the inner loop accesses an operand: in place, as a staged tile, as one staged row, or as one staged
@@ -42,7 +43,7 @@ DIRECT, STAGED, STAGED_ROW, SPLAT = range(4)
 AT, PITCH, COLUMN_STEP, ORIGIN, STAGED_FROM, STAGED_SHAPE, SLOT = range(7)
 
 
-def model(
+def template(
     driver: int, itemsizes: Sequence[int], task_size: int, width: int, *driver_fields: int
 ) -> list[int]:
     """Return the part of the table that is the same for every layout. `width` is that of a SPLAT vector."""
@@ -91,9 +92,9 @@ def even_span(size: int, limit: int, unit: int) -> int:
 
 
 @jitable
-def table_bytes(model: Pointer, array: int) -> int:
+def table_bytes(template: Pointer, array: int) -> int:
     """Return the size of a table with room for the axes of `array`, and for two more of size 1."""
-    return whole_lines(address_of(axis_of(model, layout_of(array)[0] + 2)) - address_of(model))
+    return whole_lines(address_of(axis_of(template, layout_of(array)[0] + 2)) - address_of(template))
 
 
 @jitable
@@ -107,13 +108,13 @@ def add_axis(table: Pointer, size: int, reduced: int) -> Pointer:
 
 
 @jitable
-def read(table: Pointer, model: Pointer, arrays: Pointer, count: int, lead: int) -> int:
+def read_layouts(table: Pointer, template: Pointer, arrays: Pointer, count: int, lead: int) -> int:
     """Start the table for `count` arrays that broadcast to `arrays[lead]`, and return that array's size.
 
     The table's first axis has size 1, and no other does. An axis is reduced if the last array lacks it.
     """
-    for k in range(HEADER + RECORD * model[OPERANDS]):
-        table[k] = model[k]
+    for k in range(HEADER + RECORD * template[OPERANDS]):
+        table[k] = template[k]
     (rank, shape, _), elements = layout_of(arrays[lead]), 1
     for position in range(-1, rank):
         size = shape[position] if position >= 0 else 1
@@ -131,7 +132,7 @@ def read(table: Pointer, model: Pointer, arrays: Pointer, count: int, lead: int)
 
 
 @jitable
-def arrange(table: Pointer, lead: int) -> None:
+def sort_and_coalesce(table: Pointer, lead: int) -> None:
     """Sort the axes into the memory order of operand `lead`, with the reduced ones last.
 
     Then merge adjacent axes that every operand can traverse with one stride.
@@ -159,7 +160,7 @@ def arrange(table: Pointer, lead: int) -> None:
 
 
 @jitable
-def span(table: Pointer, row_axis: int, column_axis: int) -> tuple[Pointer, Pointer]:
+def set_tile_axes(table: Pointer, row_axis: int, column_axis: int) -> tuple[Pointer, Pointer]:
     """Make these the two axes of a tile, and return their records."""
     table[ROW_AXIS], table[COLUMN_AXIS] = row_axis, column_axis
     row, column = axis_of(table, row_axis), axis_of(table, column_axis)
@@ -170,7 +171,7 @@ def span(table: Pointer, row_axis: int, column_axis: int) -> tuple[Pointer, Poin
 
 
 @jitable
-def cut(table: Pointer, rows: int, columns: int) -> None:
+def lay_out_grid(table: Pointer, rows: int, columns: int) -> None:
     """Lay out the grid of tiles of this size, and a thread's frame. Each operand's ACCESS must be set."""
     table[TILE_ROWS], table[TILE_COLUMNS], table[TILES] = rows, columns, 1
     for position in range(table[RANK]):
@@ -183,7 +184,7 @@ def cut(table: Pointer, rows: int, columns: int) -> None:
     table[FRAME_BYTES] = whole_lines(8 * SLOT * table[OPERANDS])
     for k in range(table[OPERANDS]):
         record = record_of(table, k)
-        count, length = _staged(table, record, rows, columns)
+        count, length = _buffer_shape(table, record, rows, columns)
         record[BUFFER] = table[FRAME_BYTES]
         table[FRAME_BYTES] += select(
             record[ACCESS] == DIRECT, 0, whole_lines(count * length * record[ITEMSIZE])
@@ -191,7 +192,7 @@ def cut(table: Pointer, rows: int, columns: int) -> None:
 
 
 @jitable
-def _staged(table: Pointer, record: Pointer, rows: int, columns: int) -> tuple[int, int]:
+def _buffer_shape(table: Pointer, record: Pointer, rows: int, columns: int) -> tuple[int, int]:
     """Return the rows and columns in an operand's buffer."""
     is_splat = record[ACCESS] == SPLAT
     has_rows = (record[ACCESS] == STAGED) | (is_splat & (record[ROW_STRIDE] != 0))
@@ -218,7 +219,7 @@ def plan_tasks(table: Pointer, context: Pointer, elements: int, limit: int, thre
 
 
 @jitable
-def begin(table: Pointer, thread: int) -> Pointer:
+def start_frame(table: Pointer, thread: int) -> Pointer:
     """Return this thread's frame, with its buffers marked as empty."""
     frame = pointer(table[FRAMES] + thread * table[FRAME_BYTES], np.int64)
     for k in range(table[OPERANDS]):
@@ -262,7 +263,7 @@ def stage(table: Pointer, frame: Pointer, inputs: int, rows: int, columns: int) 
         if record[ACCESS] == DIRECT:
             slot[AT], slot[PITCH] = slot[ORIGIN], record[ROW_STRIDE]
             continue
-        count, length = _staged(table, record, rows, columns)
+        count, length = _buffer_shape(table, record, rows, columns)
         size, origin, shape = record[ITEMSIZE], slot[ORIGIN], count << 32 | length
         slot[AT], slot[PITCH] = address_of(frame) + record[BUFFER], select(count > 1, length * size, 0)
         # A broadcast operand is often the same from one tile to the next.

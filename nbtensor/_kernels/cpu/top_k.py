@@ -13,7 +13,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array, computed, int64, uint8
 from nbtensor._kernels.cpu import elementwise, radix, tuning
-from nbtensor._kernels.cpu.move import fetch
+from nbtensor._kernels.cpu.move import prefetch_bytes
 from nbtensor._kernels.cpu.sort import radix_key
 from nbtensor._kernels.scalar.keys import sort_key
 from nbtensor._runtime import buffer_pool
@@ -22,7 +22,7 @@ from nbtensor._runtime.jit import Pointer
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.thread_count import get_num_threads
 
-BLOCKS = (8, 256)  # the least and most elements in a block
+BLOCKS = (8, 256)  # the fewest and most elements in a block; larger ones leave fewer keys, but more to reread
 PREFETCH_DISTANCE = 4096  # in bytes
 SEGMENT_RATIO = 64  # a row is split among threads only while each part is this many times k
 
@@ -35,11 +35,11 @@ def top_k(x: Array, k: int, largest: bool) -> Array:
     rows = elementwise.contiguous(x, dtype).reshape(-1, x.shape[-1])
     wanted = -(-2 * get_num_threads() // len(rows))
     segments = max(1, min(wanted, x.shape[-1] // max(SEGMENT_RATIO * k, tuning.task_size)))
-    found = _select(rows, k, largest, segments)
-    if segments > 1:  # the finalists are in index order, so ties still go to the lowest index
-        finalists = np.take_along_axis(rows, found, 1)
-        found = np.take_along_axis(found, _select(finalists, k, largest, 1), 1)
-    return found.reshape(shape)
+    indices = _select(rows, k, largest, segments)
+    if segments > 1:  # equal finalists are in index order, so ties still go to the lowest index
+        finalists = np.take_along_axis(rows, indices, 1)
+        indices = np.take_along_axis(indices, _select(finalists, k, largest, 1), 1)
+    return indices.reshape(shape)
 
 
 def _select(rows: Array, k: int, largest: bool, segments: int) -> Array:
@@ -81,7 +81,7 @@ def _best(
         start, stop = length * segment // segments, length * (segment + 1) // segments
         blocks = (stop - start + block - 1) // block
         for b in range(blocks):
-            fetch(address_of(advance(row, start + b * block)) + PREFETCH_DISTANCE, block * size)
+            prefetch_bytes(address_of(advance(row, start + b * block)) + PREFETCH_DISTANCE, block * size)
             best = sort_key(row[start + b * block], flip)
             for i in range(start + b * block, min(stop, start + b * block + block)):
                 best = min(best, sort_key(row[i], flip))

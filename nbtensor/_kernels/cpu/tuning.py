@@ -21,7 +21,7 @@ Planner = TypeVar("Planner", bound=Callable[..., Any])
 # compilation, and finishes sooner than a kernel can be launched.
 small_size = 1 << 13
 # For a contiguous copy or simple arithmetic, this many bytes count as one element towards `small_size`.
-PLAIN_BYTES = 32
+BYTES_PER_ELEMENT = 32
 
 # The minimum work for a task, in elements. A lower value spreads small jobs over more threads, and spends
 # more time on claiming tasks.
@@ -47,8 +47,7 @@ bucket_size = 1 << 13
 packed_argsort = np._core._multiarray_umath.__cpu_features__.get("AVX512_SKX", False)  # type: ignore[attr-defined]
 
 # Below this target size, one thread scatters single elements, since filtering the indices for each thread
-# would cost more. Float64 accumulators below it also stay in cache, so rows are added without sorting the
-# indices.
+# would cost more. Float64 accumulators below it also stay in cache, so rows are added without a sort.
 serial_scatter_bytes = 1 << 20
 
 # The range of multiply-adds in which a matrix product runs on our threads. BLAS starts no threads for smaller
@@ -63,8 +62,7 @@ blas_task_work = 1 << 22
 matrix_unit_work = 1 << 22
 
 # Cache blocking for a tiled product: the elements of the inner dimension in a block, and the bytes of the
-# right operand that are packed at once. Six rows of such a block should fit in L1, and the packed bytes in
-# L2.
+# right operand that are packed at once. Six rows of a block should fit in L1, and the packed bytes in L2.
 product_blocks = (256, 1 << 18)
 # The fewest multiply-adds for a thread of a tiled product. That is below `blas_task_work`, since BLAS's
 # thread count need not be changed.
@@ -126,7 +124,7 @@ def left_to_numpy(elements: int, *dtypes: DType) -> bool:
 
 def numpy_cutoff_factor(dtype: DType) -> int:
     """Return the multiple of `small_size` up to which NumPy is as fast as a kernel on a memory-bound op."""
-    return max(1, PLAIN_BYTES // dtype.itemsize)
+    return max(1, BYTES_PER_ELEMENT // dtype.itemsize)
 
 
 def task_count(elements: int, limit: int) -> int:
@@ -140,7 +138,7 @@ def task_count(elements: int, limit: int) -> int:
 @functools.cache
 def _name_and_features() -> tuple[str, str]:
     with uninterrupted():
-        from nbtensor._runtime import disk_cache  # which loads LLVM
+        from nbtensor._runtime import disk_cache  # imported late, since it loads LLVM
 
         return disk_cache.processor()
 
@@ -177,10 +175,7 @@ def masks_are_free() -> bool:
 
 
 def tiles_match_blas() -> bool:
-    """Whether our kernels use the vector instructions that BLAS would.
-
-    For generic x86 it may use wider ones.
-    """
+    """Whether our vectors are as wide as BLAS's. They may not be, if we compile for generic x86."""
     return register_bytes() >= 32 or is_arm()
 
 

@@ -24,6 +24,7 @@ def is_light(program: Program) -> bool:
 
 
 def width_of(program: Program) -> int:
+    """Return the lanes in a vector: as many of the widest dtype as fill `REGISTERS` registers."""
     kinds = (*program.inputs, *(step.dtype for step in program.steps))
     return min(MAX_LANES, REGISTERS * tuning.register_bytes() // max(computed(x).itemsize for x in kinds))
 

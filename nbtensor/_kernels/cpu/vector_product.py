@@ -35,7 +35,7 @@ MIN_LINES, MAX_LINES = 8, 256  # matrix rows in such a band
 PREFETCH_DISTANCE = 1024  # bytes, or half as many in each row of a band
 
 
-def planned(
+def plan_product(
     layouts: Layouts, shape: Shape, dtype: DType, threads: int
 ) -> Callable[[Array, Array], Array] | None:
     """Return the function that multiplies two stacks into `shape`, or None if their layouts do not suit."""
@@ -51,7 +51,8 @@ def planned(
         for k, term in enumerate((left_strides[-1], right_strides[-2]))
     ]
     first, second = inner.strides
-    if is_swapped := first == 0 or first != size == second:  # so that the matrix is on the left
+    is_swapped = first == 0 or (first != size and second == size)
+    if is_swapped:  # the kernels take the matrix on the left
         strides.reverse()
     (_, step, term), (_, other_step, other_term) = strides
     if any(stride % size for own in strides for stride in own):
@@ -96,10 +97,7 @@ def _lanes(dtype: DType) -> int:
 
 @functools.cache
 def _along(dtype: DType) -> Kernel:
-    """Return the dot-form kernel.
-
-    A piece is a segment of `ACCUMULATORS` dot products, or of the remainder.
-    """
+    """Return the dot-form kernel. A piece is a segment of up to `ACCUMULATORS` dot products."""
     scalar = dtype.type
     lanes = _lanes(dtype)
     read = panels.reader(dtype, dtype)
@@ -238,6 +236,7 @@ def _across(dtype: DType, is_weighted: bool) -> Kernel:
 
 @functools.cache
 def _merge(dtype: DType) -> Kernel:
+    """Return the kernel that adds the segments' sums in order, in float64."""
     scalar = dtype.type
     lanes = _lanes(dtype)
     read = panels.reader(dtype, dtype)

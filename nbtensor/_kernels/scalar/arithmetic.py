@@ -27,6 +27,7 @@ def _unsigned_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
 
 @jitable
 def _float_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
+    """Return the floored quotient and the remainder, with NumPy's rounding and signs of zeros."""
     rest, zero = fmod(x, y), like(x, 0)
     if y == zero:
         return x / y, rest
@@ -79,17 +80,23 @@ def sign(x: Scalar) -> Scalar:
 
 @jitable
 def _shift_count(y: Scalar) -> Scalar:
-    """Without this mask, LLVM's CUDA back end drops the test of a count, and reads its low 32 bits alone."""
+    """Mask a count to 6 bits.
+
+    Without the mask, LLVM's CUDA back end drops the caller's test of the count, and reads only its low 32
+    bits.
+    """
     return y & like(y, 63)
 
 
 @jitable
 def shift_left(x: Scalar, y: Scalar) -> Scalar:
+    """Return `x << y`, which is 0 if the count is negative or too large, as in NumPy."""
     return select(np.uint64(y) < np.uint64(64), like(x, x << _shift_count(y)), 0)
 
 
 @jitable
 def shift_right(x: Scalar, y: Scalar) -> Scalar:
+    """Return `x >> y`, which is 0 or -1 if the count is negative or too large, as in NumPy."""
     emptied = select(x < like(x, 0), like(x, -1), 0)
     return select(np.uint64(y) < np.uint64(64), like(x, x >> _shift_count(y)), emptied)
 

@@ -29,9 +29,11 @@ from nbtensor._runtime.jit import Pointer, Scalar, jitable
 QUERY, KEY, VALUE, MASK, OUT, GRAD, SCORE_NUMBER, QUERY_NUMBER, KEY_NUMBER = range(OPERANDS := 9)
 
 # The table. DOWN and ACROSS have the strides of each operand's last two axes. AXES has a size and strides for
-# each leading axis, from the innermost: first the SHARED ones, then those that count the heads.
+# each leading axis, from the innermost: first the SHARED ones, then the UNSHARED ones, which count the heads.
+# MASK_VARIES says whether the rows of a head have different masks. Dropout drops a weight whose random bits
+# are below DROP_BELOW.
 QUERIES, KEYS, WIDTH, VALUE_WIDTH, ROWS, SHARED, UNSHARED = range(7)
-IS_CAUSAL, MASKING, MASK_VARIES, DROP_BELOW, DOWN = range(7, 12)  # a mask may vary from row to row
+IS_CAUSAL, MASKING, MASK_VARIES, DROP_BELOW, DOWN = range(7, 12)
 ACROSS, AXES = DOWN + OPERANDS, DOWN + 2 * OPERANDS
 UNMASKED, BOOLEAN, ADDITIVE = range(3)
 
@@ -68,7 +70,8 @@ class AttentionPlan(NamedTuple):
 
 def stack_of(*arrays: Any) -> Shape:
     """Return the common batch shape of arrays of one rank. A size that divides another forms groups."""
-    return tuple([min(sizes) and max(sizes) for sizes in zip(*[x.shape[:-2] for x in arrays], strict=True)])
+    axes = zip(*[x.shape[:-2] for x in arrays], strict=True)
+    return tuple([max(sizes) if min(sizes) else 0 for sizes in axes])
 
 
 def result_types(q: Any, k: Any, v: Any, *_: Any, settings: AttentionOptions) -> list[tuple[Shape, DType]]:
@@ -96,12 +99,12 @@ def plan_for(
 
 @functools.lru_cache(maxsize=512)
 def _plan(
-    given: Layouts, stack: Shape, keyed: Shape | None, masking: int, settings: AttentionOptions
+    given: Layouts, stack: Shape, key_stack: Shape | None, masking: int, settings: AttentionOptions
 ) -> AttentionPlan:
     (queries, width), (keys, value_width) = given[QUERY][0][-2:], given[VALUE][0][-2:]
-    counted = settings.scores, (*stack, queries, 1), () if keyed is None else (*keyed, keys, 1)
+    counter_shapes = settings.scores, (*stack, queries, 1), () if key_stack is None else (*key_stack, keys, 1)
     results = [(_queries_last(a, settings.axis), _queries_last(b, settings.axis)) for a, b in given[OUT:]]
-    layouts = [*given[:OUT], *results, *((own, shapes.dense_strides(own)) for own in counted)]
+    layouts = [*given[:OUT], *results, *((own, shapes.dense_strides(own)) for own in counter_shapes)]
     rank = len(stack) + 2
     sizes = [(1,) * (rank - len(own)) + own for own, _ in layouts]
     strides = [shapes.broadcast_strides(own, steps, rank) for own, steps in layouts]
@@ -123,13 +126,14 @@ def _plan(
 
 
 def _queries_last(items: Shape, axis: int) -> Shape:
+    """Move the queries' entry of a shape or of strides from `axis` to the second to last position."""
     return items and (*items[:axis], *items[axis + 1 : -1], items[axis], items[-1])
 
 
 def kinds_of(q: Any, k: Any, mask: Any) -> tuple[str, str, str]:
     """Return the dtype names that a kernel is compiled for: of its sums, its keys, and an additive mask."""
-    added = mask if mask is not None and dtypes.is_float(mask.dtype) else q
-    return q.dtype.type.__name__, k.dtype.type.__name__, added.dtype.type.__name__
+    additive = mask if mask is not None and dtypes.is_float(mask.dtype) else q
+    return q.dtype.type.__name__, k.dtype.type.__name__, additive.dtype.type.__name__
 
 
 @jitable
@@ -139,7 +143,8 @@ def _divmod(number: int, size: int) -> tuple[Scalar, Scalar]:
 
 
 @jitable
-def _moved(places: Sequence[int], axes: Pointer, count: int, number: int) -> Sequence[int]:
+def _advance_places(places: Sequence[int], axes: Pointer, count: int, number: int) -> Sequence[int]:
+    """Advance each address to the element with the flat index `number` over `count` of these axes."""
     for _ in range(count):
         number, index = _divmod(number, axes[0])
         places = [places[k] + index * axes[1 + k] for k in range(OPERANDS)]
@@ -150,14 +155,16 @@ def _moved(places: Sequence[int], axes: Pointer, count: int, number: int) -> Seq
 @jitable
 def head_places(table: Pointer, origins: Sequence[int], head: int) -> Sequence[int]:
     """Return the address at which each operand starts for this head."""
-    return _moved(origins, advance(table, AXES + table[SHARED] * (1 + OPERANDS)), table[UNSHARED], head)
+    return _advance_places(
+        origins, advance(table, AXES + table[SHARED] * (1 + OPERANDS)), table[UNSHARED], head
+    )
 
 
 @jitable
 def row_places(table: Pointer, head: Sequence[int], row: int) -> tuple[Sequence[int], int]:
     """Return each operand's address for this row of a head, and the query's index in its sequence."""
     sequence, query = _divmod(row, table[QUERIES])
-    places = _moved(head, advance(table, AXES), table[SHARED], sequence)
+    places = _advance_places(head, advance(table, AXES), table[SHARED], sequence)
     return [places[k] + query * table[DOWN + k] for k in range(OPERANDS)], query
 
 
@@ -179,17 +186,19 @@ def widened(stored: Scalar, kind: str) -> Scalar:
 
 @jitable
 def element(address: int, kind: str) -> Scalar:
+    """Load the element at an address, as `widened` gives it."""
     return widened(pointer(address, STORED[kind])[0], kind)
 
 
 @jitable
 def hidden(x: Scalar) -> Scalar:
-    """Return the score of a masked key."""
+    """Return the score of a masked key, minus infinity, in the type of `x`."""
     return like(x, -math.inf)
 
 
 @jitable
 def masked(score: Scalar, bias: Scalar) -> Scalar:
+    """Add a mask to a score. Minus infinity hides even a score that is NaN or infinite."""
     return select(bias == hidden(bias), bias, score + bias)
 
 
@@ -201,6 +210,7 @@ def shift_for(maximum: Scalar) -> Scalar:
 
 @jitable
 def inverse_of(total: Scalar) -> Scalar:
+    """Return `1 / total`, or 0 for a row in which every key is masked."""
     return select(total == like(total, 0), total, like(total, 1) / total)
 
 

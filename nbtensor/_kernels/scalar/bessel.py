@@ -1,7 +1,7 @@
 """The modified Bessel functions of orders 0 and 1, without branches. `order` is a compile-time constant.
 
-Near 0 each is a power series. Further out it is one polynomial times `exp(x) / sqrt(x)` or `exp(-x) /
-sqrt(x)`.
+Near 0 each is a power series. Further out it is one polynomial, divided by `sqrt(x)`, times `exp(x)` for I
+and `exp(-x)` for K.
 """
 
 from __future__ import annotations
@@ -26,19 +26,19 @@ HANKEL_START = 25.0  # three such loops are accurate for `x > HANKEL_START + v**
 
 
 @jitable
-def _fitted(x: Scalar, fits: tuple[tuple[tuple[float, ...], ...], ...], order: int) -> Scalar:
+def _polynomial_of_order(x: Scalar, fits: tuple[tuple[tuple[float, ...], ...], ...], order: int) -> Scalar:
     return polynomial(x, for_width(x, fits[1])) if order else polynomial(x, for_width(x, fits[0]))
 
 
 @jitable
 def _i_near(x: Scalar, order: int) -> Scalar:
-    even = fma(x * x, _fitted(x * x, I_NEAR, order), 1)
+    even = fma(x * x, _polynomial_of_order(x * x, I_NEAR, order), 1)
     return even * x * like(x, 0.5) if order else even
 
 
 @jitable
 def _i_far(x: Scalar, order: int) -> Scalar:
-    size = _fitted(mapped(abs(x), 8.0, 0.0), I_FAR, order) / math.sqrt(abs(x))
+    size = _polynomial_of_order(mapped(abs(x), 8.0, 0.0), I_FAR, order) / math.sqrt(abs(x))
     return math.copysign(size, x) if order else size
 
 
@@ -56,13 +56,13 @@ def scaled_bessel_i(x: Scalar, order: int) -> Scalar:
 
 @jitable
 def _k_near(x: Scalar, order: int) -> Scalar:
-    singular, rest = (log(x) - like(x, LN2)) * _i_near(x, order), _fitted(x * x, K_NEAR, order)
+    singular, rest = (log(x) - like(x, LN2)) * _i_near(x, order), _polynomial_of_order(x * x, K_NEAR, order)
     return select(x == like(x, 0), like(x, math.inf), rest / x + singular if order else rest - singular)
 
 
 @jitable
 def _k_far(x: Scalar, order: int) -> Scalar:
-    return _fitted(mapped(x, 1.0, 1.0), K_FAR, order) / math.sqrt(x)
+    return _polynomial_of_order(mapped(x, 1.0, 1.0), K_FAR, order) / math.sqrt(x)
 
 
 @jitable

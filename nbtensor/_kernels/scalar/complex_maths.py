@@ -39,8 +39,8 @@ def _sine_and_cosine(x: Scalar) -> tuple[Scalar, Scalar]:
 @jitable
 def _product(x: Scalar, y: Scalar, factor: Scalar) -> Scalar:
     """Multiply, with a zero masking an infinity or NaN, so that a real argument gives a real result."""
-    found, zero = x * y * factor, like(x, 0)
-    return select((found != found) & ((x == zero) | (y == zero)), zero, found)
+    product, zero = x * y * factor, like(x, 0)
+    return select((product != product) & ((x == zero) | (y == zero)), zero, product)
 
 
 @jitable
@@ -53,9 +53,9 @@ def _with_nan_of_angle(x: Scalar, z: Scalar) -> Scalar:
 def _times_cos_and_sin(real: Scalar, imaginary: Scalar, factor: Scalar, angle: Scalar) -> Scalar:
     """Return `factor * (real * cos(angle) + i * imaginary * sin(angle))`, keeping infinities infinite."""
     sine, cosine = _sine_and_cosine(angle)
-    is_lost = (cosine != cosine) & (abs(real) == like(real, math.inf))
+    stays_infinite = (cosine != cosine) & (abs(real) == like(real, math.inf))
     return complex(
-        select(is_lost, abs(real), _product(real, cosine, factor)), _product(imaginary, sine, factor)
+        select(stays_infinite, abs(real), _product(real, cosine, factor)), _product(imaginary, sine, factor)
     )
 
 
@@ -104,16 +104,16 @@ def _direction(z: Scalar) -> Scalar:
 @costs(Cost.TRANSCENDENTAL)
 @jitable
 def complex_sign(z: Scalar) -> Scalar:
-    """Two infinite parts give NaN, as in NumPy."""
+    """Return `z / abs(z)`, or 0 for 0. Two infinite parts give NaN, as in NumPy."""
     size, infinity = abs(z), like(z.real, math.inf)
-    is_plain = (size > like(size, 1 / EXTREME)) & (size < infinity)
+    is_in_range = (size > like(size, 1 / EXTREME)) & (size < infinity)
     unit = complex(z.real / size, z.imag / size)
-    if any_lane(not is_plain):
+    if any_lane(not is_in_range):
         near = _direction(z)
         near = select(
             (abs(z.real) == infinity) & (abs(z.imag) == infinity), unit, complex_scaled(near, 1 / abs(near))
         )
-        unit = select(is_plain, unit, select(size == like(size, 0), like(z, 0), near))
+        unit = select(is_in_range, unit, select(size == like(size, 0), like(z, 0), near))
     return unit
 
 
@@ -133,7 +133,7 @@ def complex_sqrt(z: Scalar) -> Scalar:
 
 @jitable
 def complex_exp(z: Scalar) -> Scalar:
-    """A large exponential is taken as two factors, since a part may be finite where it is not."""
+    """Return exp. A large `exp(z.real)` is taken as two factors, since it may overflow before a part does."""
     is_large = z.real > constant(z.real, NORMAL_REACH)
     size = exp(select(is_large, z.real * like(z.real, 0.5), z.real))
     size = _with_nan_of_angle(size, z)
@@ -145,7 +145,7 @@ def complex_expm1(z: Scalar) -> Scalar:
     grown, one = complex_exp(z), like(z.real, 1)
     sine, _ = _sine_and_cosine(z.imag * like(one, 0.5))
     fall = (sine + sine) * sine  # 1 - cos(z.imag)
-    near = expm1(z.real) * (one - fall) + (like(one, 0) - fall)  # which is never -0
+    near = expm1(z.real) * (one - fall) + (like(one, 0) - fall)  # `0 - fall` is never -0
     return complex(select(abs(z.real) < one, near, grown.real - one), grown.imag)
 
 
@@ -239,7 +239,7 @@ def complex_tan(z: Scalar) -> Scalar:
 
 
 @jitable
-def _range_reduced(z: Scalar) -> tuple[Scalar, Scalar]:
+def _reduce_range(z: Scalar) -> tuple[Scalar, Scalar]:
     """Return a smaller `z` and the logarithm of the ratio, since the inverses grow like log far out."""
     near, is_far = complex_scaled(_direction(z), RESCALE), (abs(z) > like(z.real, RESCALE)) & (z == z)
     loss = log(abs(complex_scaled(z, 1 / RESCALE))) - log(abs(near) / like(z.real, RESCALE))
@@ -249,7 +249,7 @@ def _range_reduced(z: Scalar) -> tuple[Scalar, Scalar]:
 @jitable
 def _roots(z: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     """Return the square roots of `1 - z` and `1 + z`, and the imaginary part of `asin(z)`."""
-    (z, loss), one = _range_reduced(z), like(z.real, 1)
+    (z, loss), one = _reduce_range(z), like(z.real, 1)
     p, q = complex_sqrt(complex(one - z.real, -z.imag)), complex_sqrt(complex(one + z.real, z.imag))
     return p, q, math.asinh(p.real * q.imag - p.imag * q.real) + math.copysign(loss, z.imag)
 
@@ -257,7 +257,7 @@ def _roots(z: Scalar) -> tuple[Scalar, Scalar, Scalar]:
 @jitable
 def complex_asin(z: Scalar) -> Scalar:
     p, q, height = _roots(z)
-    return complex(math.atan2(_range_reduced(z)[0].real, (p * q).real), height)
+    return complex(math.atan2(_reduce_range(z)[0].real, (p * q).real), height)
 
 
 @jitable

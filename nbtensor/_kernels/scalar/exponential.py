@@ -23,8 +23,8 @@ from nbtensor._runtime.intrinsics import fma, for_width, from_bits, like, polyno
 from nbtensor._runtime.jit import Scalar, jitable
 
 UNDERFLOW = (-104.0, -746.0)  # exp is 0 below this
-OVERFLOW = (89.0, 710.0)  # and infinite above this
-NORMAL_REACH = (87.0, 708.0)  # and a normal number within this of 0
+OVERFLOW = (89.0, 710.0)  # exp is infinite above this
+NORMAL_REACH = (87.0, 708.0)  # exp is a normal number within this distance of 0
 SATURATION = 40.0  # beyond this, expm1 of a negative number is -1
 NORMAL_DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 HEADROOM = 64  # the bits by which `exp_nonpositive` keeps `2**n` clear of the subnormals
@@ -34,7 +34,8 @@ SCALED_EXP = tuple(tuple(c * 2.0**-HEADROOM for c in terms) for terms in FULL_EX
 
 
 @jitable
-def _range_reduced(x: Scalar) -> tuple[Scalar, Scalar]:
+def _reduce_range(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Return the integer `n` and the remainder `r` for which `x = n ln 2 + r`."""
     steps, n = nearest_multiple(x, LOG2_E)
     return n, fma(steps, -constant(x, LN2_LOW), fma(steps, -constant(x, LN2_HIGH), x))
 
@@ -51,7 +52,7 @@ def _at_most(x: Scalar, bound: Scalar) -> Scalar:
 
 @jitable
 def exp(x: Scalar) -> Scalar:
-    n, r = _range_reduced(_at_most(_at_least(x, for_width(x, UNDERFLOW)), for_width(x, OVERFLOW)))
+    n, r = _reduce_range(_at_most(_at_least(x, for_width(x, UNDERFLOW)), for_width(x, OVERFLOW)))
     half = like(n, n >> 1)  # scaling in two steps reaches the subnormals and infinity
     return polynomial(r, for_width(x, FULL_EXP)) * power_of_two(x, half) * power_of_two(x, n - half)
 
@@ -64,28 +65,28 @@ def exp_is_normal(x: Scalar) -> bool:
 @jitable
 def exp_when_normal(x: Scalar) -> Scalar:
     """Return exp where `exp_is_normal`. It needs no clamp, and scales by adding to the exponent bits."""
-    n, r = _range_reduced(x)
+    n, r = _reduce_range(x)
     return from_bits(x, to_bits(polynomial(r, for_width(x, FULL_EXP))) + (n << for_width(x, MANTISSA_BITS)))
 
 
 @jitable
 def exp_nonpositive(x: Scalar) -> Scalar:
     """Return exp for `x <= 0`, which needs one clamp and one scaling fewer."""
-    n, r = _range_reduced(_at_least(x, for_width(x, UNDERFLOW)))
+    n, r = _reduce_range(_at_least(x, for_width(x, UNDERFLOW)))
     return polynomial(r, for_width(x, SCALED_EXP)) * power_of_two(x, n + HEADROOM)
 
 
 @jitable
 def exp_flushed(x: Scalar) -> Scalar:
     """Return exp for `x <= 0`, with subnormals flushed to 0, since they slow some processors' products."""
-    n, r = _range_reduced(x)
+    n, r = _reduce_range(x)
     power = polynomial(r, for_width(x, FULL_EXP)) * power_of_two(x, n)
     return select(x < -constant(x, NORMAL_REACH), like(x, 0), power)
 
 
 @jitable
 def expm1(x: Scalar) -> Scalar:
-    n, r = _range_reduced(_at_most(_at_least(x, -SATURATION), for_width(x, OVERFLOW)))
+    n, r = _reduce_range(_at_most(_at_least(x, -SATURATION), for_width(x, OVERFLOW)))
     small = fma(r * r, polynomial(r, for_width(x, EXP)), r)
     half_scale = power_of_two(x, n - 1)  # 2**n itself may overflow where the result does not
     half = fma(half_scale, small, half_scale - like(x, 0.5))

@@ -82,6 +82,7 @@ def truth_of(dtype: DType, every: bool) -> Fold:
 
 
 def _keys(expression: str, dtype: DType, largest: bool) -> Program:
+    """Return the program for integer keys. `expression` has `{}` in place of the `flip` of `keys.py`."""
     return formula(expression.format(0 if largest else -1), (dtype,), SIGNED[dtypes.computed(dtype).itemsize])
 
 

@@ -61,7 +61,7 @@ def gamma_when_near(x: Scalar) -> Scalar:
 @costs(Cost.TRANSCENDENTAL, vectorizes=False)
 @jitable
 def gamma(x: Scalar) -> Scalar:
-    """Use Stirling's formula far out, with the power split in two, since it would overflow too soon."""
+    """Return gamma. Far from 0 it is Stirling's formula, whose power is split so as not to overflow early."""
     if gamma_is_near(x):
         return gamma_when_near(x)
     if is_pole(x):
@@ -96,7 +96,7 @@ def _poles_cancel(low: Scalar, high: Scalar) -> bool:
 
 @jitable
 def log_beta(a: Scalar, b: Scalar) -> Scalar:
-    """Negative arguments are reflected, into a beta function of positive ones."""
+    """Return `log(abs(beta(a, b)))`. Negative arguments are reflected to positive ones."""
     low, high, total = select(a < b, a, b), select(a < b, b, a), a + b
     first, second, sign, rest = low, high, 1.0, 0.0
     if a != a or b != b:

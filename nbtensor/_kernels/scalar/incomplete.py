@@ -17,7 +17,7 @@ from nbtensor._kernels.scalar.polygamma import digamma_of_positive, digamma_rise
 from nbtensor._runtime.intrinsics import fma, select
 from nbtensor._runtime.jit import Scalar, jitable
 
-Dual: TypeAlias = tuple[Scalar, Scalar, Scalar, Scalar]
+HyperDual: TypeAlias = tuple[Scalar, Scalar, Scalar, Scalar]
 
 TOLERANCE = 2.0**-56
 MAX_ITERATIONS = 1e7  # after these the result is NaN; they are enough for shapes up to about 1e12
@@ -25,47 +25,54 @@ LARGEST = 1e308
 
 
 @jitable
-def _plus(p: Dual, q: Dual) -> Dual:
+def _plus(p: HyperDual, q: HyperDual) -> HyperDual:
     return p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]
 
 
 @jitable
-def _linear(p: Dual, factor: Scalar, offset: Scalar) -> Dual:
+def _linear(p: HyperDual, factor: Scalar, offset: Scalar) -> HyperDual:
+    """Return `p * factor + offset`."""
     return p[0] * factor + offset, p[1] * factor, p[2] * factor, p[3] * factor
 
 
 @jitable
-def _shifted(p: Dual, offset: Scalar) -> Dual:
+def _shifted(p: HyperDual, offset: Scalar) -> HyperDual:
     return p[0] + offset, p[1], p[2], p[3]
 
 
 @jitable
-def _times(p: Dual, q: Dual) -> Dual:
+def _times(p: HyperDual, q: HyperDual) -> HyperDual:
     both = p[0] * q[3] + p[1] * q[2] + p[2] * q[1] + p[3] * q[0]
     return p[0] * q[0], p[0] * q[1] + p[1] * q[0], p[0] * q[2] + p[2] * q[0], both
 
 
 @jitable
-def _inverse(p: Dual) -> Dual:
+def _inverse(p: HyperDual) -> HyperDual:
     r = 1 / p[0]
     return r, -p[1] * r * r, -p[2] * r * r, (2 * (p[1] * r) * (p[2] * r) - p[3] * r) * r
 
 
 @jitable
-def _exp(value: Scalar, first: Scalar, second: Scalar, both: Scalar) -> Dual:
+def _exp(value: Scalar, first: Scalar, second: Scalar, both: Scalar) -> HyperDual:
+    """Return exp of the hyper-dual number with these four components."""
     return _linear((1.0, first, second, both + first * second), exp(value), 0.0)
 
 
 @jitable
-def _not_converged(term: Dual, total: Dual, order: int) -> bool:
-    """Test every component, since an integer shape ends the fraction's value but not its derivatives."""
-    found = (abs(term[0]) > TOLERANCE * abs(total[0])) | (abs(term[1]) > TOLERANCE * abs(total[1]))
+def _not_converged(term: HyperDual, total: HyperDual, order: int) -> bool:
+    """Return whether `term` still changes any component of `total`.
+
+    The value alone would not do, since an integer shape ends its fraction but not those of its derivatives.
+    """
+    first = (abs(term[0]) > TOLERANCE * abs(total[0])) | (abs(term[1]) > TOLERANCE * abs(total[1]))
     rest = (abs(term[2]) > TOLERANCE * abs(total[2])) | (abs(term[3]) > TOLERANCE * abs(total[3]))
-    return found | rest if order > 1 else found
+    return first | rest if order > 1 else first
 
 
 @jitable
-def _steed_step(term: Dual, ratio: Dual, numerator: Dual, denominator: Dual) -> tuple[Dual, Dual]:
+def _steed_step(
+    term: HyperDual, ratio: HyperDual, numerator: HyperDual, denominator: HyperDual
+) -> tuple[HyperDual, HyperDual]:
     """Take a step of Steed's method, which sums a continued fraction by its convergents' differences."""
     carried = _times(numerator, ratio)
     following = _inverse(_plus(denominator, carried))
@@ -73,7 +80,8 @@ def _steed_step(term: Dual, ratio: Dual, numerator: Dual, denominator: Dual) -> 
 
 
 @jitable
-def _derivative(p: Dual, order: int, steps: Scalar) -> Scalar:
+def _derivative(p: HyperDual, order: int, steps: Scalar) -> Scalar:
+    """Return the derivative of this order, or NaN if the series did not converge in `steps`."""
     return select(steps < MAX_ITERATIONS, p[3] if order > 1 else p[1], math.nan)
 
 
@@ -143,12 +151,12 @@ def _log_beta_powers(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
 @jitable
 def beta_density(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
     inside = exp(_log_beta_powers(a, b, x) - log(1 / a + 1 / b) - log(x * (1 - x)))
-    found = select(x == 0, _at_edge(a, b), select(x == 1, _at_edge(b, a), inside))
-    return select(are_shapes(a, b) & (x >= 0) & (x <= 1), found, math.nan)
+    density = select(x == 0, _at_edge(a, b), select(x == 1, _at_edge(b, a), inside))
+    return select(are_shapes(a, b) & (x >= 0) & (x <= 1), density, math.nan)
 
 
 @jitable
-def _fraction_of_sum(a: Dual, b: Dual) -> Dual:
+def _fraction_of_sum(a: HyperDual, b: HyperDual) -> HyperDual:
     """Return `b / (a + b)`, where each direction moves one of them by 1. The quotient rule would cancel."""
     r = 1 / (a[0] + b[0])
     first, second = (a[0] * b[1] - b[0] * a[1]) * r * r, (a[0] * b[2] - b[0] * a[2]) * r * r
@@ -157,8 +165,8 @@ def _fraction_of_sum(a: Dual, b: Dual) -> Dual:
 
 @jitable
 def _beta_fraction(
-    a: Dual, b: Dual, x: Scalar, y: Scalar, shortfall: Scalar, order: int
-) -> tuple[Dual, Scalar]:
+    a: HyperDual, b: HyperDual, x: Scalar, y: Scalar, shortfall: Scalar, order: int
+) -> tuple[HyperDual, Scalar]:
     """Sum the even part of the usual continued fraction, in `shortfall`, so `x` near 1 loses nothing."""
     total, n = _plus(a, b), 1.0
     gap = (shortfall + 1, a[1] * y - b[1] * x, a[2] * y - b[2] * x, 0.0)

@@ -42,6 +42,7 @@ def _split_normal(x: Scalar) -> tuple[Scalar, Scalar]:
 
 @jitable
 def _split(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Return `n` and `log(1 + f)`, for a positive `x` that may be subnormal."""
     subnormal = x < constant(x, SMALLEST_NORMAL)
     n, fraction = _split_normal(select(subnormal, x * like(x, 2.0**SUBNORMAL_SHIFT), x))
     return n - select(subnormal, like(x, SUBNORMAL_SHIFT), 0), fraction
@@ -49,20 +50,22 @@ def _split(x: Scalar) -> tuple[Scalar, Scalar]:
 
 @jitable
 def _with_special_cases(x: Scalar, result: Scalar) -> Scalar:
+    """Return `result` for a positive finite `x`, and otherwise the logarithm of 0, infinity or NaN."""
     zero, infinity = like(x, 0), like(x, math.inf)
     outside = select(x == zero, -infinity, math.nan)
     return select(x > zero, select(x < infinity, result, x), outside)
 
 
 @jitable
-def _joined(n: Scalar, fraction: Scalar) -> Scalar:
+def _join(n: Scalar, fraction: Scalar) -> Scalar:
+    """Return `n ln 2 + fraction`."""
     return fma(n, constant(n, LN2_HIGH), fma(n, constant(n, LN2_LOW), fraction))
 
 
 @jitable
 def log(x: Scalar) -> Scalar:
     n, fraction = _split(x)
-    return _with_special_cases(x, _joined(n, fraction))
+    return _with_special_cases(x, _join(n, fraction))
 
 
 @jitable
@@ -73,7 +76,7 @@ def is_positive_normal(x: Scalar) -> bool:
 @jitable
 def log_of_normal(x: Scalar) -> Scalar:
     n, fraction = _split_normal(x)
-    return _joined(n, fraction)
+    return _join(n, fraction)
 
 
 @jitable
@@ -88,7 +91,7 @@ def log1p(x: Scalar) -> Scalar:
     total = one + x
     n, fraction = _split(total)
     rounded_away = (x - (total - one)) / total
-    return select(total == one, x, _with_special_cases(total, _joined(n, fraction + rounded_away)))
+    return select(total == one, x, _with_special_cases(total, _join(n, fraction + rounded_away)))
 
 
 @jitable

@@ -70,7 +70,7 @@ class NestValue:
 
 @dataclass(eq=False)
 class Literal(NestValue):
-    number: str
+    number: str  # as source code
 
 
 @dataclass(eq=False)
@@ -85,6 +85,8 @@ class Load(NestValue):
 
 @dataclass(eq=False)
 class Computed(NestValue):
+    """The result of a scalar step on other values."""
+
     step: ScalarStep
     operands: tuple[NestValue, ...]
 
@@ -108,7 +110,7 @@ class Total(NestValue):
 class Repeat:
     """A while loop. `carried` start as `firsts`, and become `nexts` while the first of them is true."""
 
-    mark: int
+    mark: int  # its negative number among the axes of the values in its body
     carried: list[NestValue]
     firsts: list[NestValue]
     nexts: list[NestValue]
@@ -134,6 +136,7 @@ class Output(NamedTuple):
 
     @property
     def is_folded(self) -> bool:
+        """Whether the output is a reduction, and not a plain store or a scatter-add."""
         return self.combine is not None and not self.place.picks
 
 
@@ -152,11 +155,12 @@ class Nest:
         roots = [x for out in outputs for x in (out.value, *(value for value, _ in out.place.picks))]
         self.values = topological_order(roots, lambda value: value.sources())
         self.loads = [value for value in self.values if isinstance(value, Load)]
-        self.space = self._merged(space)
-        self.over = {x: self._merged(x.over) for x in self.values if isinstance(x, Total)}
+        self.space = self._coalesce(space)
+        self.over = {x: self._coalesce(x.over) for x in self.values if isinstance(x, Total)}
 
-    def _merged(self, axes: Sequence[int]) -> list[int]:
-        places, kept = [x.place for x in (*self.loads, *self.outputs)], list[int]()  # type: ignore[attr-defined]
+    def _coalesce(self, axes: Sequence[int]) -> list[int]:
+        places = [load.place for load in self.loads] + [out.place for out in self.outputs]
+        kept: list[int] = []
         for axis in axes:
             if kept and all(x.stride(kept[-1]) == x.stride(axis) * self.sizes[axis] for x in places):
                 self.sizes[axis] *= self.sizes.pop(kept.pop())
@@ -180,8 +184,7 @@ class Nest:
 class Launch(NamedTuple):
     """The body of a kernel, and the integer arguments that it reads as `words`.
 
-    A word that is a `Memory` stands for its address. `tasks` counts the CPU's tasks, or a GPU's thread
-    blocks.
+    A word that is a `Memory` stands for its address. `tasks` counts the CPU's tasks, or a GPU's blocks.
     """
 
     source: str

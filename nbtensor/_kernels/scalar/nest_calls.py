@@ -15,6 +15,7 @@ from nbtensor._runtime.numpy_loops import ufunc_loop
 
 
 def is_for_numpy(step: ScalarStep) -> bool:
+    """Return whether a step is on floats, and names a ufunc whose loop should run it."""
     return step.dtype.kind == "f" and hasattr(np, step.ufunc or "")
 
 

@@ -54,6 +54,7 @@ class LoopBody:
         return block
 
     def find(self, value: NestValue) -> str | None:
+        """Return the variable for `value`, or None if it has not been computed yet."""
         return self.home(value).known.get(value)
 
     @contextlib.contextmanager
@@ -67,12 +68,14 @@ class LoopBody:
 
 
 def identity(combine: str, dtype: DType) -> str:
+    """Return source for the value at which a reduction starts."""
     if combine == "max":
         return f"np.{dtype}({int(dtypes.limits(dtype)[0])})"
     return f"np.{dtype}({1 if combine == 'multiply' else 0})"
 
 
 def merged(combine: str, dtype: DType, total: str, term: str) -> str:
+    """Return source that combines a running `total` with one more `term`."""
     if combine == "max":
         return f"max({total}, {term})"
     return f"np.{dtype}({total} {'+' if combine == 'add' else '*'} {term})"
@@ -96,11 +99,13 @@ class Writer:
         return "\n".join([*self.head, *self.top.lines])
 
     def name(self) -> str:
+        """Return the name of a new variable."""
         return f"v{next(self._numbers)}"
 
     # Kernel arguments
 
     def word(self, word: Any) -> str:
+        """Add an argument to the launch, and return source that reads it."""
         self.words.append(word)
         return f"words[{len(self.words) - 1}]"
 
@@ -115,6 +120,7 @@ class Writer:
         return self.parameter(f"n{axis}", self.nest.sizes[axis])
 
     def pointer(self, place: Place, dtype: DType) -> str:
+        """Return the variable that points to the start of `place`."""
         if (key := (place.memory, place.offset, dtype)) not in self._names:
             address = f"{self._address(self, place.memory)} + {self.word(place.offset * dtype.itemsize)}"
             self._names[key] = f"p{len(self._names)}"
@@ -195,6 +201,7 @@ class Writer:
         return "gathered"
 
     def load(self, place: Place, dtype: DType, block: LoopBody) -> str:
+        """Return source that reads `place`, as a scalar or a vector."""
         access = self._access(place, block)
         if place.memory is None:
             return f"{self.parameter('start', place.offset, place)} + {self._offset(place, block, True)}"
@@ -204,14 +211,15 @@ class Writer:
         return loaded(dtype, f"{p}[{offset}]" if access == "broadcast" else f"gather_lanes({p}, {offset})")
 
     def store(self, place: Place, dtype: DType, value: str, block: LoopBody, streamed: bool = False) -> str:
+        """Return the statement that writes `value` to `place`. If `streamed`, the store is non-temporal."""
         access, count = self._access(place, block), f"count{block.vector_axis}"
         p, offset = self.pointer(place, dtype), self._offset(place, block, access == "gathered")
         if access == "broadcast":
             return f"{p}[{offset}] = {stored(dtype, value)}"
-        way = "stream" if streamed else "store"
+        verb = "stream" if streamed else "store"
         if access == "gathered":
-            way = "scatter"
-        return f"{way}_lanes({p}, {offset}, {count}, splat({stored(dtype, value)}, {self.lanes}))"
+            verb = "scatter"
+        return f"{verb}_lanes({p}, {offset}, {count}, splat({stored(dtype, value)}, {self.lanes}))"
 
     # Values
 
@@ -257,6 +265,7 @@ class Writer:
             home.lines.append(exact)
 
     def _total(self, result: str, value: Total, home: LoopBody) -> None:
+        """Write the loops of a reduction, which leave its value in the variable `result`."""
         name, over = self.name(), self.nest.over[value]
         short = over[-1:] if self.nest.sizes[over[-1]] <= UNROLLED else []
         own_vectors = self.lanes > 1 and home.vector_axis is None and not short
@@ -273,7 +282,7 @@ class Writer:
 
     def _repeat(self, repeat: Repeat, home: LoopBody) -> None:
         """Write a while loop. A vector keeps iterating until its last lane is done."""
-        used, is_vector = _needed(repeat), home.vector_axis in repeat.carried[0].axes
+        used, is_vector = _live_carries(repeat), home.vector_axis in repeat.carried[0].axes
         names, firsts = [self.name() for _ in used], [self.source(repeat.firsts[k], home) for k in used]
         if is_vector:
             firsts = [
@@ -294,7 +303,7 @@ class Writer:
         }
 
 
-def _needed(repeat: Repeat) -> list[int]:
+def _live_carries(repeat: Repeat) -> list[int]:
     """Return the positions of the carried values that the condition or a result depends on."""
     nexts = dict(zip(repeat.carried, repeat.nexts, strict=True))
     seen, pending = set(), [repeat.carried[k] for k in (0, *repeat.finals)]

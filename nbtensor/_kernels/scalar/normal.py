@@ -9,18 +9,20 @@ from __future__ import annotations
 import math
 
 from nbtensor._kernels.scalar.coefficients import ERFCX0, ERFCX1, ERFCX2, ERFINV_FAR, ERFINV_NEAR
-from nbtensor._kernels.scalar.exponential import exp
+from nbtensor._kernels.scalar.exponential import NORMAL_DENSITY_AT_ZERO, exp
 from nbtensor._kernels.scalar.logarithm import ROOT_HALF, log
 from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select
 from nbtensor._runtime.jit import Scalar, jitable
 
 ERF_SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
-DENSITY_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 
 @jitable
 def _exp_of_square(x: Scalar, factor: float) -> Scalar:
-    """Return `exp(factor * x**2)` for a power of two, correcting the square's rounding (hundreds of ulp)."""
+    """Return `exp(factor * x**2)`, where `factor` is plus or minus a power of two.
+
+    The rounding error of the square would cost hundreds of ulp, so it is corrected.
+    """
     size = select(abs(x) > like(x, 64), like(x, 64), abs(x))
     square = size * size
     return exp(square * like(x, factor)) * fma(fma(size, size, -square), factor, 1)
@@ -28,7 +30,10 @@ def _exp_of_square(x: Scalar, factor: float) -> Scalar:
 
 @jitable
 def _decay(size: Scalar, at_zero: float, rest: tuple[tuple[float, ...], ...]) -> Scalar:
-    """Return the magnitude of the nth derivative of erfcx, times `(size + 1)**n`."""
+    """Return the magnitude of the nth derivative of erfcx, times `(size + 1)**n`.
+
+    `at_zero` is its value at 0, and `rest` is the fitted polynomial `ERFCXn`.
+    """
     ratio = select(size < like(size, math.inf), size / (size + like(size, 4)), 1)
     return fma(ratio, polynomial(fma(ratio, 2, -1), for_width(size, rest)), at_zero) / (size + like(size, 1))
 
@@ -41,7 +46,7 @@ def erfcx(x: Scalar) -> Scalar:
 
 @jitable
 def erfcx_slope(x: Scalar) -> Scalar:
-    """Use the closed form only for negative `x`, since it cancels for positive `x`."""
+    """Return the derivative of erfcx. Only negative `x` use the closed form, which cancels for others."""
     closed = fma(x + x, erfcx(x), -ERF_SLOPE_AT_ZERO)
     return select(x < like(x, 0), closed, -_decay(abs(x), ERF_SLOPE_AT_ZERO, ERFCX1) / (x + like(x, 1)))
 
@@ -54,7 +59,7 @@ def erfcx_curvature(x: Scalar) -> Scalar:
 
 @jitable
 def normal_density(x: Scalar) -> Scalar:
-    return _exp_of_square(x, -0.5) * like(x, DENSITY_AT_ZERO)
+    return _exp_of_square(x, -0.5) * like(x, NORMAL_DENSITY_AT_ZERO)
 
 
 @jitable
@@ -71,7 +76,7 @@ def normal_cdf(x: Scalar) -> Scalar:
 
 @jitable
 def log_normal_cdf(x: Scalar) -> Scalar:
-    """One logarithm serves both sides. On the right, what `1 - tail` rounds away is added back."""
+    """Take one logarithm for both signs. For positive `x`, add back what `1 - tail` rounds away."""
     scaled, one, is_left = _scaled_tail(x), like(x, 1), x < like(x, 0)
     tail = scaled * _exp_of_square(x, -0.5)
     mass = one - tail
@@ -84,17 +89,13 @@ def log_normal_cdf(x: Scalar) -> Scalar:
 def log_normal_cdf_slope(x: Scalar) -> Scalar:
     """Return the inverse Mills ratio."""
     is_left = x < like(x, 0)
-    return select(is_left, like(x, DENSITY_AT_ZERO), normal_density(x)) / select(
-        is_left, _scaled_tail(x), normal_cdf(x)
-    )
+    density = select(is_left, like(x, NORMAL_DENSITY_AT_ZERO), normal_density(x))
+    return density / select(is_left, _scaled_tail(x), normal_cdf(x))
 
 
 @jitable
 def normal_mean_gap(x: Scalar) -> Scalar:
-    """Return `x - E[X
-
-    X < x]`, which is `x` plus the inverse Mills ratio.
-    """
+    """Return `x - E[X | X < x]`, which is `x` plus the inverse Mills ratio."""
     size = abs(x) * like(x, ROOT_HALF)
     ratio = _decay(size, ERF_SLOPE_AT_ZERO, ERFCX1) / _decay(size, 1.0, ERFCX0)
     left = select(size < like(x, math.inf), ratio * like(x, ROOT_HALF) / (size + like(x, 1)), 0)

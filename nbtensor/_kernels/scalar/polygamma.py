@@ -17,7 +17,8 @@ from nbtensor._runtime.jit import Scalar, jitable
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2 to B16
 LATER_TERMS = tuple(b / (2 * k) for k, b in enumerate(BERNOULLI[1:], 2))  # of digamma's series, from x**-4
 LATER_SLOPES = BERNOULLI[1:]
-SERIES_START = 10  # that series is exact in float64 from here on, and from 2 later for each order
+# That series is exact in float64 from this argument on. Each order beyond the first needs 2 more.
+SERIES_START = 10
 
 # Digamma's positive root, in two parts.
 ROOT_HIGH = (1.4616321325302124, 1.4616321449683622)
@@ -61,17 +62,17 @@ def digamma_of_positive(x: Scalar) -> Scalar:
 @jitable
 def digamma(x: Scalar) -> Scalar:
     is_negative = x < like(x, 0)
-    found = digamma_of_positive(select(is_negative, like(x, 1) - x, x))
-    reflected = select(is_pole(x), like(x, math.nan), fma(_cotangent(x), -math.pi, found))
-    return select(is_negative, reflected, found)
+    value = digamma_of_positive(select(is_negative, like(x, 1) - x, x))
+    reflected = select(is_pole(x), like(x, math.nan), fma(_cotangent(x), -math.pi, value))
+    return select(is_negative, reflected, value)
 
 
 @jitable
 def _power(x: Scalar, exponent: int) -> Scalar:
-    found = x
+    power = x
     for _ in range(exponent - 1):
-        found *= x
-    return found
+        power *= x
+    return power
 
 
 @costs(Cost.TRANSCENDENTAL, vectorizes=False)
@@ -96,12 +97,16 @@ def trigamma(x: Scalar) -> Scalar:
 
 @jitable
 def _later_terms(u: Scalar) -> Scalar:
+    """Return the terms of digamma's asymptotic series from `u**4` on, where `u` is `1 / x`."""
     return polynomial(u * u, LATER_TERMS) * (u * u) * (u * u)
 
 
 @jitable
 def digamma_rise_of_shapes(a: Scalar, b: Scalar) -> Scalar:
-    """Sum terms that are each a multiple of `b`, so that a far larger `a` causes no cancellation."""
+    """Return `digamma(a + b) - digamma(a)`, for positive `a` and `a + b`.
+
+    Each term of the sum is a multiple of `b`, so a far larger `a` causes no cancellation.
+    """
     u, v = 1 / (a + SERIES_START), 1 / (a + b + SERIES_START)
     middle = (u + v) / 2
     by_slope = b * polynomial(middle * middle, LATER_SLOPES) * _power(middle, 5)

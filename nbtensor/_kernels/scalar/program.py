@@ -1,6 +1,6 @@
 """The straight-line scalar program from which each target generates its loops.
 
-An eager op is a program of one step. Registers are numbered: the inputs first, then one a step.
+An eager op is a program of one step. Registers are numbered: the inputs, and then one for each step.
 """
 
 from __future__ import annotations
@@ -51,10 +51,6 @@ class Program(NamedTuple):
         return self.steps[-1].dtype if self.steps else self.inputs[-1]
 
     @property
-    def has_complex(self) -> bool:
-        return any(dtype.kind == "c" for dtype in (*self.inputs, *(step.dtype for step in self.steps)))
-
-    @property
     def result(self) -> str:
         """The variable in which `statements` leaves the result."""
         return f"v{len(self.inputs) + len(self.steps) - 1}"
@@ -75,13 +71,13 @@ class Program(NamedTuple):
         lines = []
         for target, step in enumerate(self.steps, len(self.inputs)):
             for name, register, dtype in zip(_EVERY_NAME, step.registers, step.operand_dtypes, strict=False):
-                lines.append(f"{name} = {_converted(f'v{register}', dtypes[register], dtype)}")
+                lines.append(f"{name} = {_conversion_source(f'v{register}', dtypes[register], dtype)}")
             expression = step.expression
             if shortcuts and step.shortcut:
                 expression = step.shortcut.expression
                 lines.append(f"valid &= {step.shortcut.condition}")
             if target < len(dtypes) - 1 or not is_half(step.dtype):  # a final half is rounded by its store
-                expression = _rounded(expression, step.dtype)
+                expression = _rounding_source(expression, step.dtype)
             lines.append(f"v{target} = {expression}")
         return lines
 
@@ -108,9 +104,10 @@ def spelled(
 ) -> tuple[str, str | None]:
     """Return source for `step` applied to these expressions, and for the condition of any shortcut."""
     triples = zip(_EVERY_NAME, operands, step.operand_dtypes, strict=False)
-    names = {name: _converted(source, dtype, wanted) for name, (source, dtype), wanted in triples}
+    names = {name: _conversion_source(source, dtype, wanted) for name, (source, dtype), wanted in triples}
     expression, condition = step.shortcut[:2] if shortcut and step.shortcut else (step.expression, None)
-    return _rounded(renamed(expression, names), step.dtype), condition and renamed(condition, names)
+    source = _rounding_source(renamed(expression, names), step.dtype)
+    return source, None if condition is None else renamed(condition, names)
 
 
 def renamed(expression: str, names: dict[str, str]) -> str:
@@ -118,12 +115,13 @@ def renamed(expression: str, names: dict[str, str]) -> str:
     return re.sub(r"(?<!\.)\b\w+", lambda word: names.get(word[0], word[0]), expression)
 
 
-def _rounded(expression: str, dtype: DType) -> str:
+def _rounding_source(expression: str, dtype: DType) -> str:
     """Return source that converts to `dtype`, which also undoes the widening of Numba's typing rules."""
     return loaded(dtype, stored(dtype, expression)) if is_half(dtype) else f"np.{dtype.name}({expression})"
 
 
 def cast(source: DType, target: DType) -> Program:
+    """Return the program that converts `source` to `target`."""
     exact = float32 if source.itemsize <= 2 else None  # a wider type must round to a half in one step
     return formula("x", (source,), target, exact if is_half(target) else target)
 
@@ -163,11 +161,14 @@ def scalar_function(program: Program) -> Function:
     return jitable(define(f"convert({', '.join(names)})", body))
 
 
-def _converted(variable: str, source: DType, target: DType) -> str:
+def _conversion_source(variable: str, source: DType, target: DType) -> str:
+    """Return source that converts `variable` from one dtype to another, as `astype` would."""
     if source == target:
         return variable
     if source.kind == "c" and target.kind not in "bc":
-        raise TypeError(f"{source} would lose its imaginary part as {target}")
+        raise TypeError(
+            f"converting {source} to {target} would discard the imaginary part; take its real part first"
+        )
     if is_half(target):
         return loaded(target, stored(target, variable))
     if is_float(source) and target.kind in "iu":  # through a wider signed type, so that it wraps

@@ -17,7 +17,7 @@ SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 @jitable
 def step_for(span: Scalar, steps: int, top: int) -> Scalar:
-    """Return `span / steps`, adjusted so that `top` steps are finite. A span of 0 gives 1, and NaN NaN."""
+    """Return `span / steps`, adjusted so that `top` steps are finite. A span of 0 gives 1. NaN stays."""
     wide = np.float64(span)
     step = np.float32(wide / steps)
     # A subnormal step is coarse: rounded down, it would leave the extremes out of reach.
@@ -61,14 +61,21 @@ def nearest_code(x: Scalar, low: int, high: int) -> Scalar:
 
 @jitable
 def times_inverse(x: Scalar, step: Scalar) -> Scalar:
-    """Return `x * (1 / step)`, or 0 if that inverse is infinite. Adding 0 keeps later sums from fusing."""
+    """Return `x * (1 / step)`, or 0 if that inverse is infinite.
+
+    The product is an `fma` with 0, so that the compiler cannot fuse it with a later sum, and round
+    differently.
+    """
     inverse = like(x, 1) / step
     return fma(x, select(abs(inverse) < like(x, math.inf), inverse, 0), 0)
 
 
 @jitable
 def small_float(x: Scalar, exponent_bits: int, mantissa_bits: int, largest: int) -> Scalar:
-    """Return the bits of the nearest such float, with ties to even, and at most `largest` in magnitude."""
+    """Encode `x` as a float with these numbers of bits.
+
+    It rounds to the nearest, with ties to even, and saturates at `largest`.
+    """
     size, bias, dropped = clamped(abs(x), 0, largest), (1 << exponent_bits - 1) - 1, 23 - mantissa_bits
     bits = to_bits(size)
     rounder = from_bits(x, 128 - bias + dropped << 23)  # its ulp is the smallest step of the small float

@@ -40,6 +40,7 @@ def _shifted_sin(size: Scalar, quadrants: int) -> Scalar:
 
 @jitable
 def within_reach(x: Scalar) -> bool:
+    """Return whether `x` needs no call to the C library, which is also true of NaN."""
     return not abs(x) > like(x, REACH)
 
 

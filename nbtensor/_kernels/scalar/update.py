@@ -25,6 +25,7 @@ class Update(NamedTuple):
         return ", ".join(f"{name}_" for name in ("p", "g", *self.states, *self.numbers))
 
     def preamble(self, dtype: DType) -> list[str]:
+        """Return the lines that convert the numbers from their bits, for a parameter of `dtype`."""
         return [f"{name} = np.{computed(dtype)}(from_bits(0.0, {name}_))" for name in self.numbers]
 
     def statements(self, dtype: DType) -> list[str]:

@@ -23,10 +23,10 @@ class Scheme:
     name: str
     step: Function  # maps a group's largest magnitude to its step
     encode: Function  # maps a value and its group's step to a code
-    level: Function
+    level: Function  # maps a code to its value at a scale of 1
     _: KW_ONLY
     bits: int  # 4, 5, 6 or 8
-    code: DType = uint8
+    code: DType = uint8  # the stored dtype of a code
     scale: DType = float32  # the stored dtype; uint8 holds a base-2 exponent
     block_size: int | None = None  # the default group size
     lowest: int = 0  # the lowest integer code when there is an offset, or 0 if the scheme allows none
@@ -39,7 +39,7 @@ class Scheme:
     # which is 1 or 16. Codes of 5 or 6 bits use 16, and each run of 32 starts with their top bits, in the
     # order that `top_place` defines.
     pair_distance: int = 1
-    high_first: bool = False
+    high_first: bool = False  # whether the first code of a pair takes the high nibble
     padding: int = 0  # the code that pads a row to whole runs
 
     def __post_init__(self) -> None:
@@ -91,6 +91,7 @@ class Scheme:
 
     @functools.cached_property
     def from_scale(self) -> Program:
+        """The program that converts a stored scale to float32."""
         return formula("from_exponent(x)" if self.scale == uint8 else "x", (self.scale,), float32)
 
     def step_program(self, shifted: bool) -> Program:
@@ -103,6 +104,7 @@ class Scheme:
 
     @functools.cached_property
     def offset_program(self) -> Program:
+        """The program that computes a group's offset from the inputs of `step_program`."""
         return formula(f"offset_for(x, y, z, {self.lowest})", (float32,) * 3, float32)
 
 
@@ -121,4 +123,5 @@ class CodedRows(NamedTuple):
 
     @property
     def scale_pitch(self) -> int:
+        """The elements from one row of `scale` to the next, which is 0 if all rows share one."""
         return self.scale.shape[1] * (len(self.scale) > 1)
