@@ -14,12 +14,15 @@ from typing import Any
 
 import numpy as np
 
-import nbtensor as nbt
 from nbtensor._base.dtypes import DType, bool_, int64
 from nbtensor._core.state import as_tensor
-from nbtensor._ops.arithmetic import POW
-from nbtensor._ops.elementwise import RECORDS
-from nbtensor._ops.selection import where
+from nbtensor._njit.scalar_ops import BY_NAME, ON_ANY, ON_FLOATS, OUR_NAMES
+from nbtensor._ops import reduction
+from nbtensor._ops.arithmetic import POW, sqrt, square
+from nbtensor._ops.exponential import log
+from nbtensor._ops.rounding import trunc
+from nbtensor._ops.selection import maximum, minimum, where
+from nbtensor._ops.trigonometric import hypot
 from nbtensor._tensor import Tensor
 
 OPERATORS: dict[type, Callable[..., Any]] = {
@@ -32,23 +35,24 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Is: operator.is_, ast.IsNot: operator.is_not, ast.MatMult: operator.matmul,
 }  # fmt: skip
 
-# The public ops that scalar code may call, by their own names or as their namesakes in `math` and NumPy.
-_PUBLIC_OPS = [op for name, op in RECORDS.items() if name in vars(nbt)]
-ON_FLOATS = {op.name for op in _PUBLIC_OPS if op.on_numbers == "float"}
-ON_ANY = {op.name for op in _PUBLIC_OPS if op.on_numbers == "any"}
-ON_PYTHON_VALUES = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range, reversed, round, zip)
+_BUILTINS = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range, reversed, round, zip)
 _DIFFER_ON_NUMPY_BOOLS = (operator.invert, operator.add, operator.mul)
-LONGEST_POWER = 64  # an integer exponent up to this is computed by repeated squaring
+# A constant integer exponent up to this is computed by repeated squaring, which is faster than `pow` but
+# rounds at each step.
+LONGEST_POWER = 64
 
 
 class Numbers:
-    """The operators and functions of one traced call, whose floats have the dtype `real`."""
+    """The operators and functions of one traced call, whose floats have the dtype `real`.
+
+    The method `_call_name` implements a function `name` that is more than the op of that name.
+    """
 
     def __init__(self, real: DType, device: str) -> None:
         self.real, self.device = real, device
         self._naturals: set[Tensor] = set()  # integers that are known not to be negative
         self._numpy_scalars: set[Tensor] = set()  # their bools, unlike Python's, are not integers
-        self._unbounded: dict[Tensor, Tensor] = {}  # the rounded float behind an int64, which may overflow
+        self._unbounded: dict[Tensor, Tensor] = {}  # the whole float behind an int64 that may overflow
 
     def is_natural(self, value: Any) -> bool:
         return value in self._naturals if isinstance(value, Tensor) else isinstance(value, int) and value >= 0
@@ -140,8 +144,8 @@ class Numbers:
             return NotImplemented
         name = getattr(function, "__name__", "")
         from_math = getattr(math, name, None) is function
-        ours = getattr(nbt, name, None) is function
-        builtin = any(function is known for known in ON_PYTHON_VALUES)
+        ours = BY_NAME.get(name) is function or function is reduction.max or function is reduction.min
+        builtin = any(function is known for known in _BUILTINS)
         from_numpy = getattr(np, name, None) is function and not name.startswith("rand")
         if not (from_math or ours or builtin or from_numpy):
             return NotImplemented
@@ -152,11 +156,9 @@ class Numbers:
             if len(values) != 1:
                 return NotImplemented
             given = values[0] if isinstance(values[0], tuple) else values
-            extreme = nbt.maximum if function is np.max else nbt.minimum
+            extreme = maximum if function is np.max else minimum
             return self._from_numpy(functools.reduce(extreme, self._converted(given, self.kind(*given))))
-        if isinstance(function, np.ufunc) and name in vars(nbt) and not hasattr(self, f"_call_{name}"):
-            name = getattr(nbt, name).__name__  # such as "acos" for "arccos"
-        found = self._function(name, values, from_math, builtin)
+        found = self._function(OUR_NAMES.get(name, name), values, from_math, builtin)
         return found if from_math or builtin else self._from_numpy(found)
 
     def _function(self, name: str, values: list[Any], from_math: bool, builtin: bool) -> Any:
@@ -167,7 +169,7 @@ class Numbers:
         if name not in ON_FLOATS | ON_ANY or (name == "round" and len(values) > 1):
             return NotImplemented
         dtype = self.real if name in ON_FLOATS else self.kind(0, *values)  # the 0 makes bools integers
-        found = getattr(nbt, name)(*(self.tensor(x, dtype) for x in values))
+        found = BY_NAME[name](*(self.tensor(x, dtype) for x in values))
         returns_int = name in ("ceil", "floor", "round", "trunc") and (from_math or builtin)
         return self._as_integer(found) if returns_int else found
 
@@ -188,21 +190,25 @@ class Numbers:
             return POW(*self._converted((base, exponent), dtype))
         if exponent == 0.5 or exponent < 0:
             base = self.tensor(base, self.real)
-            return nbt.sqrt(base) if exponent > 0 else 1 / self._power(base, -exponent, dtype=self.real)
+            return sqrt(base) if exponent > 0 else 1 / self._power(base, -exponent, dtype=self.real)
         if exponent <= 1:
             return self.tensor(base if exponent else 1, dtype)
-        square = nbt.square(self._power(base, exponent // 2, dtype=dtype))
-        return square * self.tensor(base, dtype) if exponent % 2 else square
+        even_power = square(self._power(base, exponent // 2, dtype=dtype))
+        return even_power * self.tensor(base, dtype) if exponent % 2 else even_power
 
     def _call_pow(self, x: Any, y: Any) -> Any:
         return self.operate(operator.pow, x, y)
 
-    def _call_min(self, *values: Any, first: Callable[..., Any] = operator.lt) -> Any:
-        given = values[0] if len(values) == 1 else values
-        return functools.reduce(lambda a, b: self._selected(self.operate(first, b, a), b, a), given)
+    def _call_min(self, *values: Any) -> Any:
+        return self._extreme(operator.lt, values)
 
     def _call_max(self, *values: Any) -> Any:
-        return self._call_min(*values, first=operator.gt)
+        return self._extreme(operator.gt, values)
+
+    def _extreme(self, beats: Callable[..., Any], values: tuple[Any, ...]) -> Any:
+        """Return Python's `min` or `max`, in which a later value wins only if it `beats` the earlier ones."""
+        given = values[0] if len(values) == 1 else values
+        return functools.reduce(lambda a, b: self._selected(self.operate(beats, b, a), b, a), given)
 
     def _call_where(self, condition: Any, a: Any, b: Any) -> Any:
         return self._selected(self.truth(condition), a, b)
@@ -213,7 +219,7 @@ class Numbers:
         return a if condition else b
 
     def _call_log(self, x: Any, base: Any = None) -> Any:
-        found = nbt.log(self.tensor(x, self.real))
+        found = log(self.tensor(x, self.real))
         return found if base is None else found / self._call_log(base)
 
     def _call_divmod(self, x: Any, y: Any) -> Any:
@@ -225,20 +231,14 @@ class Numbers:
     def _call_exp2(self, x: Any) -> Any:
         return self.operate(operator.pow, 2.0, x)
 
-    def _call_degrees(self, x: Any) -> Any:
-        return self.operate(operator.mul, x, 180 / math.pi)
-
-    def _call_radians(self, x: Any) -> Any:
-        return self.operate(operator.mul, x, math.pi / 180)
-
     def _call_float(self, x: Any) -> Any:
         return self.tensor(x, self.real)
 
     def _call_int(self, x: Any) -> Any:
-        return self._as_integer(nbt.trunc(x) if x.dtype == self.real else x)
+        return self._as_integer(trunc(x) if x.dtype == self.real else x)
 
     def _call_hypot(self, *values: Any) -> Any:
-        return functools.reduce(nbt.hypot, self._converted(values if values[1:] else (*values, 0), self.real))
+        return functools.reduce(hypot, self._converted(values if values[1:] else (*values, 0), self.real))
 
     def _call_bool(self, x: Any) -> Any:
         return self.truth(x)

@@ -9,6 +9,7 @@ import nbtensor as nbt
 from nbtensor._frontend.typed import arithmetic, numpy_loops
 from nbtensor._frontend.typed.numpy_functions import NumPy
 from nbtensor._njit import scalar_ops
+from nbtensor._ops.elementwise import RECORDS
 from tests.njit.checks import check, defined
 
 RANDOM = np.random.default_rng(2)
@@ -63,8 +64,14 @@ def test_each_function_has_a_case():
 
 
 def test_each_elementwise_op_is_found_by_its_name():
-    ops = {getattr(nbt, name) for name in arithmetic._KNOWN}
-    assert [op.__name__ for op in ops if scalar_ops.BY_NAME.get(op.__name__) is not op] == []
+    names = {name for name in RECORDS if name in vars(nbt)} - {"min", "max"} | arithmetic._KNOWN
+    assert [name for name in names if scalar_ops.BY_NAME.get(name) is not getattr(nbt, name)] == []
+
+
+def test_numpys_name_for_an_op_leads_to_ours():
+    for name, op in vars(nbt).items():
+        if isinstance(ufunc := getattr(np, name, None), np.ufunc) and op.__name__ in arithmetic._KNOWN:
+            assert arithmetic.ufunc_name(ufunc.__name__) == op.__name__
 
 
 def test_a_norm_neither_overflows_nor_has_a_gradient_at_zero():

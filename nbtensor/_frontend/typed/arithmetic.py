@@ -15,35 +15,43 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, float64, int64, uint64
-from nbtensor._frontend.numbers import LONGEST_POWER, ON_ANY, ON_FLOATS
+from nbtensor._frontend.numbers import LONGEST_POWER
 from nbtensor._frontend.typed.arrays import ARRAYS, ArrayBuilder, dtype_of, number
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.program import Value, constant
 from nbtensor._ops.arithmetic import POW
 
-UFUNC_NAMES: dict[Any, str] = {
+# The op behind each of Python's operators.
+_COMPARISONS: dict[Any, str] = {
+    operator.eq: "equal", operator.ne: "not_equal", operator.lt: "less", operator.le: "less_equal",
+    operator.gt: "greater", operator.ge: "greater_equal",
+}  # fmt: skip
+_OPERATORS: dict[Any, str] = _COMPARISONS | {
     operator.add: "add", operator.sub: "subtract", operator.mul: "multiply", operator.truediv: "divide",
     operator.floordiv: "floor_divide", operator.mod: "remainder", operator.pow: "pow",
     operator.lshift: "bitwise_left_shift", operator.rshift: "bitwise_right_shift",
     operator.and_: "bitwise_and", operator.or_: "bitwise_or", operator.xor: "bitwise_xor",
     operator.neg: "negative", operator.pos: "positive", operator.invert: "bitwise_invert",
-    operator.eq: "equal", operator.ne: "not_equal", operator.lt: "less", operator.le: "less_equal",
-    operator.gt: "greater", operator.ge: "greater_equal",
 }  # fmt: skip
-_SPELLINGS = {
-    "absolute": "abs", "rint": "round", "power": "pow", "invert": "bitwise_invert", "conjugate": "positive",
-    "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift", "deg2rad": "radians",
-    "rad2deg": "degrees",
-}  # fmt: skip
-_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-_LOGICAL = {"logical_and", "logical_not", "logical_or", "logical_xor"}
-_ON_FLOATS = {*ON_FLOATS, "degrees", "float_power", "radians", "signbit"}
-_KNOWN = {*UFUNC_NAMES.values(), *_ON_FLOATS, *ON_ANY, *_LOGICAL, "fmax", "fmin", "fmod", "reciprocal"}
+
+_LOGICAL = {name for name in scalar_ops.BY_NAME if name.startswith("logical_")}
+# The names that are written out here are those of ops that `njit` supports and `elementwise` does not.
+_ON_FLOATS = {*scalar_ops.ON_FLOATS, "float_power", "signbit"}
+_KNOWN = {
+    *_OPERATORS.values(),
+    *_ON_FLOATS,
+    *scalar_ops.ON_ANY,
+    *_LOGICAL,
+    "fmax",
+    "fmin",
+    "fmod",
+    "reciprocal",
+}
 
 
 def ufunc_name(name: str) -> str | None:
     """Return nbtensor's name for a function of NumPy or `math`, or None if `njit` does not support it."""
-    name = _SPELLINGS.get(name, name.replace("arc", "a"))
+    name = "positive" if name == "conjugate" else scalar_ops.OUR_NAMES.get(name, name)  # all numbers are real
     return name if name in _KNOWN else None
 
 
@@ -62,11 +70,13 @@ def widened(*values: Any) -> DType:
 
 
 class Arithmetic:
+    """Emits operators and ufuncs: at once on scalars, and as lazy expressions on arrays."""
+
     def __init__(self, arrays: ArrayBuilder) -> None:
         self.arrays, self.b = arrays, arrays.b
 
     def operate(self, function: Callable[..., Any], *values: Any) -> Any:
-        name = UFUNC_NAMES[function]
+        name = _OPERATORS[function]
         if any(isinstance(x, ARRAYS) for x in values):
             return self.ufunc(name, *values)
         operands, dtype = [*map(number, values)], widened(*values)
@@ -97,11 +107,11 @@ class Arithmetic:
         b = self.b
         if name in ("pow", "float_power"):
             return self._power(dtype, *values)
-        if name in _COMPARISONS and {x.dtype for x in values} == {int64, uint64}:
+        if name in _COMPARISONS.values() and {x.dtype for x in values} == {int64, uint64}:
             return b.call(scalar_ops.BY_NAME[name], *values)
         x, *rest = [b.cast(y, bool_ if name in _LOGICAL else dtype) for y in values]
-        if name in ("degrees", "radians"):
-            return x * constant(180 / math.pi if name == "degrees" else math.pi / 180, dtype)
+        if name in ("rad2deg", "deg2rad"):
+            return x * constant(180 / math.pi if name == "rad2deg" else math.pi / 180, dtype)
         if name == "exp2":
             return self._power(dtype, constant(2.0), x)
         if name in ("fmax", "fmin"):
