@@ -20,7 +20,8 @@ from nbtensor._base.trees import leaves_of, mapped, rebuilt
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._frontend.interpreter import LOOPING, MAX_UNROLLED_ITEMS, RESULT, RETURNED, RUNNING, Frame
 from nbtensor._frontend.loops import LoopBodyRecorder
-from nbtensor._frontend.numbers import Numbers, plain
+from nbtensor._frontend.numbers import Numbers, as_python
+from nbtensor._frontend.syntax import needs_unrolling
 from nbtensor._tensor import Tensor
 
 
@@ -38,12 +39,12 @@ class ElementwiseFrame(Frame):
         self.predicate = predicate
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        return super().call([*map(plain, arguments)], {name: plain(x) for name, x in options.items()})
+        return super().call([*map(as_python, arguments)], {name: as_python(x) for name, x in options.items()})
 
     def _captured(self, key: Hashable, read: Callable[[], Any]) -> Any:
-        return plain(read())
+        return as_python(read())
 
-    def _inner(self, function: types.FunctionType, given: Any) -> Frame:
+    def _callee_frame(self, function: types.FunctionType, given: Any) -> Frame:
         return ElementwiseFrame(function, self.numbers, self.predicate, self.depth + 1)
 
     # Branches
@@ -63,12 +64,14 @@ class ElementwiseFrame(Frame):
                 side |= {name: math.nan for name in other if name not in side and self._is_float(name, other)}
         self.variables = left | right
         for name in (name for name in left if name in right):
-            self.variables[name] = self.numbers.choice(condition, left[name], right[name])
-        return self.numbers.choice(condition, first, second)
+            self.variables[name] = self.numbers.select(condition, left[name], right[name])
+        return self.numbers.select(condition, first, second)
 
     def _is_float(self, name: str, variables: dict[str, Any]) -> bool:
         value = variables[name]
-        return name != RESULT and isinstance(value, Tensor | float) and self.numbers.kind(value).kind == "f"
+        return (
+            name != RESULT and isinstance(value, Tensor | float) and self.numbers.dtype_of(value).kind == "f"
+        )
 
     @contextlib.contextmanager
     def _predicated(self, truth: Any) -> Iterator[None]:
@@ -79,9 +82,9 @@ class ElementwiseFrame(Frame):
     # Loops
 
     def _For(self, node: ast.For) -> None:
-        bounds = self._bounds(node.iter)
-        if bounds and (any(isinstance(x, Tensor) for x in bounds) or not _needs_unrolling(node)):
-            self._counted(node, *bounds)
+        bounds = self._range_bounds(node.iter)
+        if bounds and (any(isinstance(x, Tensor) for x in bounds) or not needs_unrolling(node)):
+            self._range_loop(node, *bounds)
         elif (
             not isinstance(items := self._visit(node.iter), tuple | range) or len(items) > MAX_UNROLLED_ITEMS
         ):
@@ -93,21 +96,21 @@ class ElementwiseFrame(Frame):
                 self._if_running(functools.partial(self._iteration, node, item), LOOPING)
         self._after_loop(node, False)
 
-    def _bounds(self, node: ast.expr) -> list[Any]:
+    def _range_bounds(self, node: ast.expr) -> list[Any]:
         """Return the start, stop and step of a `range` or a reversed one with step 1, and else `[]`."""
         if not isinstance(node, ast.Call):
             return []
         function = self._visit(node.func)
-        if function is reversed and (inner := self._bounds(node.args[0])) and repr(inner[2]) == "1":
+        if function is reversed and (inner := self._range_bounds(node.args[0])) and repr(inner[2]) == "1":
             return [*(self.numbers.operate(operator.sub, x, 1) for x in inner[1::-1]), -1]
         given = [self._visit(x) for x in node.args] if function is range else []
         if len(given) == 1:
             given = [0, *given]
         return [*given, 1][:3] if given else []
 
-    def _counted(self, node: ast.For, start: Any, stop: Any, step: Any) -> None:
+    def _range_loop(self, node: ast.For, start: Any, stop: Any, step: Any) -> None:
         numbers, counter = self.numbers, f" counter {id(node)}"
-        if numbers.kind(start, stop, step).kind == "f" or (isinstance(step, int) and not step):
+        if numbers.dtype_of(start, stop, step).kind == "f" or (isinstance(step, int) and not step):
             raise TypeError("range takes integers, and a step that is not zero")
 
         def test() -> Any:
@@ -121,8 +124,8 @@ class ElementwiseFrame(Frame):
 
         def iterate() -> None:
             item = self.variables[counter]
-            if numbers.is_natural(start) and numbers.is_natural(step):
-                numbers.note_natural(item)
+            if numbers.is_nonnegative(start) and numbers.is_nonnegative(step):
+                numbers.note_nonnegative(item)
             self.variables[counter] = numbers.operate(operator.add, item, step)
             self._iteration(node, item)
 
@@ -137,7 +140,7 @@ class ElementwiseFrame(Frame):
         shape: shapes.Shape = ()
         while True:
             body = LoopBodyRecorder(shape, numbers.device)
-            active, carried = mapped(lambda x: body.variable(numbers.kind(x)), (True, templates))  # noqa: B023
+            active, carried = mapped(lambda x: body.variable(numbers.dtype_of(x)), (True, templates))  # noqa: B023
             self.variables, self.predicate = before | carried | {RETURNED: False}, active
             with observed_by(body):
                 iterate()
@@ -148,14 +151,8 @@ class ElementwiseFrame(Frame):
                 name: self._template(after[name], templates.get(name, before.get(name, after[name])))
                 for name in changed
             }
-            every = [
-                x
-                for x in leaves_of(
-                    (first, continues, *(before.get(k, 0) for k in found), *map(after.get, found))
-                )
-                if isinstance(x, Tensor)
-            ]
-            widest = shapes.broadcast("elementwise", shape, *(x.shape for x in every))
+            used = leaves_of((first, continues, *(before.get(k, 0) for k in found), *map(after.get, found)))
+            widest = shapes.broadcast("elementwise", shape, *(x.shape for x in used if isinstance(x, Tensor)))
             if repr(found) == repr(templates) and widest == shape:
                 break
             templates, shape = found, widest
@@ -173,15 +170,13 @@ class ElementwiseFrame(Frame):
         starts = typed((first, *(before.get(name, unset[name]) for name in templates)))
         with observed_by(body):
             ends = typed((continues, *map(after.get, templates)))
-        self.variables, self.predicate = (
-            before | rebuilt(templates, body.run(starts, ends, outer)[1:]),
-            predicate,
-        )
+        self.variables = before | rebuilt(templates, body.run(starts, ends, outer)[1:])
+        self.predicate = predicate
 
     def _template(self, a: Any, b: Any) -> Any:
         """Return a Python zero of the common type of `a` and `b`, or a tuple of such zeros."""
         if not isinstance(a, tuple) and not isinstance(b, tuple):
-            return self.numbers.kind(a, b).type(0).item()
+            return self.numbers.dtype_of(a, b).type(0).item()
         if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
             raise TypeError("a variable must keep the same tuple length throughout a loop")
         return tuple(map(self._template, a, b))
@@ -191,31 +186,16 @@ class ElementwiseFrame(Frame):
     def _Attribute(self, node: ast.Attribute) -> Any:
         if isinstance(owner := self._visit(node.value), Tensor):
             raise TypeError("a number has no attributes here; use `math`")
-        return plain(getattr(owner, node.attr))
+        return as_python(getattr(owner, node.attr))
 
     def _Subscript(self, node: ast.Subscript) -> Any:
         items, key = self._visit(node.value), self._visit(node.slice)
         if isinstance(items, Tensor) or isinstance(key, Tensor):
             raise TypeError(_INDEXING)
-        return plain(items[key])
+        return as_python(items[key])
 
 
 _INDEXING = (
     f"only a tuple can be indexed, by a constant or the counter of a range of up to {MAX_UNROLLED_ITEMS}; "
     "a loop that indexes an array belongs in an nbt.njit function"
 )
-_ONLY_IN_PYTHON = {"comb", "factorial", "gamma", "perm"}
-
-
-def _needs_unrolling(loop: ast.For) -> bool:
-    """Return whether the loop uses one of its variables as an index, or where a constant is needed."""
-    keys: list[ast.AST] = [node.slice for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
-    keys += [
-        node
-        for node in ast.walk(loop)
-        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _ONLY_IN_PYTHON
-    ]
-    targets = {
-        node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store
-    }
-    return any(isinstance(node, ast.Name) and node.id in targets for key in keys for node in ast.walk(key))

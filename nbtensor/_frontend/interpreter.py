@@ -19,6 +19,7 @@ from typing import Any
 
 from nbtensor._frontend.numbers import OPERATORS
 from nbtensor._frontend.source import CannotCompile, source_of
+from nbtensor._frontend.syntax import breaks
 
 # Hidden variables: whether the next statement runs, whether the loop continues, whether the function has
 # returned, and what it returned. The leading space keeps them apart from the user's names.
@@ -58,10 +59,10 @@ class Frame(abc.ABC):
         """Return the symbolic value of a global, closure variable or default, which `read` fetches."""
 
     @abc.abstractmethod
-    def _inner(self, function: types.FunctionType, given: Any) -> Frame:
+    def _callee_frame(self, function: types.FunctionType, given: Any) -> Frame:
         """Return the frame for an inlined call of `given`, which is `function` or a wrapper of it."""
 
-    def _bound(self, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+    def _bind(self, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
         bound = inspect.signature(self.function, follow_wrapped=False).bind(*arguments, **options)
         given = {*bound.arguments}
         bound.apply_defaults()
@@ -77,7 +78,7 @@ class Frame(abc.ABC):
         self._block(self.source.body)
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        self._run(self._bound(arguments, options))
+        self._run(self._bind(arguments, options))
         if self.variables[RUNNING] is not False:
             raise self.source.error(self.source.body[-1], "the function may end without returning a value")
         return self.variables[RESULT]
@@ -256,7 +257,7 @@ class Frame(abc.ABC):
             )
         if self.depth == MAX_CALL_DEPTH:
             raise TypeError("calls go too deep; write a loop in place of recursion")
-        return self._inner(inner, function).call(values, options)
+        return self._callee_frame(inner, function).call(values, options)
 
 
 def unwrapped(function: Any) -> Any:
@@ -272,9 +273,3 @@ def _itself(x: Any) -> Any:
 
 
 _LIBRARIES = {"nbtensor", "numba", "numpy", "scipy", *sys.stdlib_module_names} - {"__main__"}
-
-
-def breaks(nodes: Sequence[ast.AST]) -> bool:
-    """Return whether the loop whose body is `nodes` has a `break` of its own."""
-    inner = (node for node in nodes if not isinstance(node, ast.For | ast.While))
-    return any(isinstance(node, ast.Break) or breaks(list(ast.iter_child_nodes(node))) for node in inner)

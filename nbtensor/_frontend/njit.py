@@ -17,13 +17,13 @@ from nbtensor._frontend.interpreter import unwrapped
 from nbtensor._frontend.source import CannotCompile, source_of
 from nbtensor._frontend.typed import calling
 from nbtensor._frontend.typed.options import float_positions, options_of
-from nbtensor._frontend.typed.signatures import FIXED, still_hold, type_of
-from nbtensor._frontend.typed.translation import Settings, Translation, translated
+from nbtensor._frontend.typed.signatures import FIXED, captures_are_valid, type_of
+from nbtensor._frontend.typed.translation import Settings, Translation, translate
 from nbtensor._njit.op import tracked_among
 from nbtensor._runtime import native, progress
 
-STACK_BUDGET = 512 << 20
-_IGNORED = {"cache", "debug", "error_model", "forceinline", "inline", "nogil", "nopython"}
+STACK_BUDGET = 512 << 20  # in bytes. A call that would save more runs its forward sweep twice instead
+_IGNORED_OPTIONS = {"cache", "debug", "error_model", "forceinline", "inline", "nogil", "nopython"}
 
 
 class Compiled:
@@ -48,7 +48,7 @@ class Compiled:
         return self._function
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        kinds, arrays, numbers = self._flattened(arguments, options)
+        kinds, arrays, numbers = self._flatten_arguments(arguments, options)
         device, count = device_of(arrays), len(arrays)
         translation = self._translation(kinds, device, arrays, numbers)
         return calling.call(
@@ -64,12 +64,12 @@ class Compiled:
         The code has the forward sweep, and the reverse sweep with respect to the tensors that require
         gradients. If none does, the reverse sweep is with respect to all float arrays.
         """
-        key, arrays, numbers = self._flattened(arguments, options)
+        key, arrays, numbers = self._flatten_arguments(arguments, options)
         routine = self._translation(key, device_of(arrays), arrays, numbers).routine
         tensors = [as_tensor(x, "njit") for x in arrays]
         positions = tracked_among(tensors) or tuple(k for k, x in enumerate(tensors) if x.dtype.kind == "f")
         if not positions:
-            return routine.plain().text
+            return routine.primal().text
         return routine.gradient(positions, False, is_cuda(routine.device)).code.text
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -92,7 +92,7 @@ class Compiled:
         """Return what the guards of `fuse` should inspect in place of this object."""
         return self._function
 
-    def _flattened(
+    def _flatten_arguments(
         self, arguments: Sequence[Any], options: dict[str, Any]
     ) -> tuple[Any, list[Any], list[Any]]:
         """Return the types of the arguments, and the arrays and scalars that the program takes."""
@@ -117,20 +117,20 @@ class Compiled:
     ) -> Translation:
         """Return the translation for these types, cached or new.
 
-        Captured arrays are appended to the arguments.
+        The arrays that the function captures are appended to `arrays`, and their sizes to `numbers`.
         """
         key, counts = (kinds, device, leaders), (len(arrays), len(numbers))
         found = self._translations.get(key)
-        if found is None or not still_hold(found.captures, arrays, numbers):
+        if found is None or not captures_are_valid(found.captures, arrays, numbers):
             del arrays[counts[0] :], numbers[counts[1] :]
             named = dict(zip(self._signature.parameters, kinds, strict=True))
             with uninterrupted(), native.compiling, progress.reported(), traced_by(None):
                 try:
-                    found = translated(self._function, named, device, self._settings, dict(leaders))
+                    found = translate(self._function, named, device, self._settings, dict(leaders))
                 except CannotCompile as error:
                     raise error.with_traceback(None) from None  # the traceback would bury the user's line
             self._translations[key] = found
-            if not still_hold([x for x in found.captures if x.kind[0] != FIXED], arrays, numbers):
+            if not captures_are_valid([x for x in found.captures if x.kind[0] != FIXED], arrays, numbers):
                 raise TypeError(f"njit: {self._function.__name__} captures a value that differs at each read")
         return found
 
@@ -184,22 +184,24 @@ def njit(
     >>> nbt.grad(running_product)(np.array([2.0, 3.0, 4.0]))
     array([12.,  8.,  6.])
     """
-    if unknown := sorted(numba_options.keys() - _IGNORED):
+    if unknown := sorted(numba_options.keys() - _IGNORED_OPTIONS):
         raise TypeError(f"njit: there is no option {unknown[0]}")
     if not isinstance(stack_budget, int | float) or not stack_budget > 0:
         raise ValueError(f"njit: stack_budget must be a positive number of bytes, not {stack_budget!r}")
     given: dict[str, Any] = {"boundscheck": boundscheck is not False, "stack_budget": stack_budget}
     given |= {name: bool(x) for name, x in (("parallel", parallel), ("fastmath", fastmath)) if x is not None}
     if function is None or isinstance(function, str | list | tuple) or type(function).__name__ == "Signature":
-        return functools.partial(_compiled, given | {"floats": float_positions(function) or None})
-    return _compiled(given, function)
+        return functools.partial(_decorate, given | {"floats": float_positions(function) or None})
+    return _decorate(given, function)
 
 
-def _compiled(given: dict[str, Any], function: Any) -> Compiled:
-    if not isinstance(plain := unwrapped(function), types.FunctionType):
+def _decorate(given: dict[str, Any], function: Any) -> Compiled:
+    if not isinstance(python_function := unwrapped(function), types.FunctionType):
         raise TypeError(f"njit: needs a Python function or a Numba dispatcher, not {type(function).__name__}")
     settings: dict[str, Any] = {"parallel": True, "fastmath": False} | options_of(function)
-    return Compiled(plain, Settings(**settings | {name: x for name, x in given.items() if x is not None}))
+    return Compiled(
+        python_function, Settings(**settings | {name: x for name, x in given.items() if x is not None})
+    )
 
 
 def prange(*bounds: int) -> range:

@@ -39,7 +39,7 @@ _BUILTINS = (abs, bool, divmod, enumerate, float, int, len, max, min, pow, range
 _DIFFER_ON_NUMPY_BOOLS = (operator.invert, operator.add, operator.mul)
 # A constant integer exponent up to this is computed by repeated squaring, which is faster than `pow` but
 # rounds at each step.
-LONGEST_POWER = 64
+MAX_SQUARED_EXPONENT = 64
 
 
 class Numbers:
@@ -50,17 +50,19 @@ class Numbers:
 
     def __init__(self, real: DType, device: str) -> None:
         self.real, self.device = real, device
-        self._naturals: set[Tensor] = set()  # integers that are known not to be negative
+        self._nonnegative: set[Tensor] = set()  # integers that are known not to be negative
         self._numpy_scalars: set[Tensor] = set()  # their bools, unlike Python's, are not integers
         self._unbounded: dict[Tensor, Tensor] = {}  # the whole float behind an int64 that may overflow
 
-    def is_natural(self, value: Any) -> bool:
-        return value in self._naturals if isinstance(value, Tensor) else isinstance(value, int) and value >= 0
+    def is_nonnegative(self, value: Any) -> bool:
+        return (
+            value in self._nonnegative if isinstance(value, Tensor) else isinstance(value, int) and value >= 0
+        )
 
-    def note_natural(self, value: Tensor) -> None:
-        self._naturals.add(value)
+    def note_nonnegative(self, value: Tensor) -> None:
+        self._nonnegative.add(value)
 
-    def kind(self, *values: Any) -> DType:
+    def dtype_of(self, *values: Any) -> DType:
         """Return the dtype that holds all of these values."""
         kinds = {value.dtype.kind if isinstance(value, Tensor) else _kind_of(value) for value in values}
         if kinds & {"f", "V"}:
@@ -68,7 +70,7 @@ class Numbers:
         return bool_ if kinds == {"b"} else int64
 
     def tensor(self, value: Any, dtype: DType | None = None) -> Tensor:
-        dtype = dtype or self.kind(value)
+        dtype = dtype or self.dtype_of(value)
         if dtype == self.real and isinstance(value, Tensor):
             value = self._unbounded.get(value, value)
         return as_tensor(value, "elementwise", self.device, dtype).astype(dtype, copy=False)
@@ -87,20 +89,20 @@ class Numbers:
             return a and b
         return a & b if isinstance(b, Tensor) else b and a
 
-    def choice(self, condition: Tensor, a: Any, b: Any) -> Any:
+    def select(self, condition: Tensor, a: Any, b: Any) -> Any:
         if a is b or (type(a) is type(b) is not Tensor and isinstance(a, int | float) and repr(a) == repr(b)):
             return a
         if not isinstance(a, tuple) and not isinstance(b, tuple):
-            return where(condition, *self._converted((a, b), self.kind(a, b)))
+            return where(condition, *self._tensors((a, b), self.dtype_of(a, b)))
         if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
             raise TypeError("the ways through this give different numbers of values")
-        return tuple(map(functools.partial(self.choice, condition), a, b))
+        return tuple(map(functools.partial(self.select, condition), a, b))
 
     def operate(self, function: Callable[..., Any], *values: Any) -> Any:
         if not any(isinstance(x, Tensor) for x in values):
             return function(*values)
         if function in (operator.is_, operator.is_not):
-            if all(isinstance(x, Tensor | bool) and self.kind(x) == bool_ for x in values):
+            if all(isinstance(x, Tensor | bool) and self.dtype_of(x) == bool_ for x in values):
                 return (operator.eq if function is operator.is_ else operator.ne)(*values)
             return function(*values)
         if function is operator.matmul:
@@ -108,9 +110,9 @@ class Numbers:
         if function is operator.not_:
             return self.negated(*values)
         from_numpy = any(isinstance(x, Tensor) and x in self._numpy_scalars for x in values)
-        if function in _DIFFER_ON_NUMPY_BOOLS and self.kind(*values) == bool_:
+        if function in _DIFFER_ON_NUMPY_BOOLS and self.dtype_of(*values) == bool_:
             if from_numpy:
-                return self._from_numpy(function(*self._converted(values, bool_)))
+                return self._from_numpy(function(*self._tensors(values, bool_)))
             if function is operator.invert and any(x.dtype == bool_ for x in self._numpy_scalars):
                 raise TypeError("`~` differs for the bools of Python and of NumPy; write `not`")
         found = self._arithmetic(function, values)
@@ -124,18 +126,18 @@ class Numbers:
 
     def _arithmetic(self, function: Callable[..., Any], values: tuple[Any, ...]) -> Any:
         divides = function is operator.truediv or (
-            function is operator.pow and not self.is_natural(values[1])
+            function is operator.pow and not self.is_nonnegative(values[1])
         )
-        dtype = self.real if divides else self.kind(*values)
+        dtype = self.real if divides else self.dtype_of(*values)
         if dtype == bool_ and function not in (operator.and_, operator.or_, operator.xor):
             dtype = int64
         if function is operator.pow:
             return self._power(*values, dtype=dtype)
-        found = function(*self._converted(values, dtype))
+        found = function(*self._tensors(values, dtype))
         if function in (operator.add, operator.mul, operator.floordiv, operator.mod) and all(
-            map(self.is_natural, values)
+            map(self.is_nonnegative, values)
         ):
-            self.note_natural(found)
+            self.note_nonnegative(found)
         return found
 
     def call(self, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
@@ -151,24 +153,28 @@ class Numbers:
             return NotImplemented
         if not ours and (name in ("enumerate", "len", "reversed", "zip") or not _has_tensor(values)):
             found = function(*values)
-            return self._from_numpy(self.tensor(bool(found))) if isinstance(found, np.bool_) else plain(found)
+            return (
+                self._from_numpy(self.tensor(bool(found)))
+                if isinstance(found, np.bool_)
+                else as_python(found)
+            )
         if function in (np.max, np.min):
             if len(values) != 1:
                 return NotImplemented
             given = values[0] if isinstance(values[0], tuple) else values
             extreme = maximum if function is np.max else minimum
-            return self._from_numpy(functools.reduce(extreme, self._converted(given, self.kind(*given))))
-        found = self._function(OUR_NAMES.get(name, name), values, from_math, builtin)
+            return self._from_numpy(functools.reduce(extreme, self._tensors(given, self.dtype_of(*given))))
+        found = self._dispatch(OUR_NAMES.get(name, name), values, from_math, builtin)
         return found if from_math or builtin else self._from_numpy(found)
 
-    def _function(self, name: str, values: list[Any], from_math: bool, builtin: bool) -> Any:
+    def _dispatch(self, name: str, values: list[Any], from_math: bool, builtin: bool) -> Any:
         if name == "pow" and from_math:
-            return self.operate(operator.pow, *self._converted(values, self.real))
+            return self.operate(operator.pow, *self._tensors(values, self.real))
         if special := getattr(self, f"_call_{name}", None):
             return special(*values)
         if name not in ON_FLOATS | ON_ANY or (name == "round" and len(values) > 1):
             return NotImplemented
-        dtype = self.real if name in ON_FLOATS else self.kind(0, *values)  # the 0 makes bools integers
+        dtype = self.real if name in ON_FLOATS else self.dtype_of(0, *values)  # the 0 makes bools integers
         found = BY_NAME[name](*(self.tensor(x, dtype) for x in values))
         returns_int = name in ("ceil", "floor", "round", "trunc") and (from_math or builtin)
         return self._as_integer(found) if returns_int else found
@@ -179,15 +185,15 @@ class Numbers:
             self._unbounded[integer] = rounded
         return integer
 
-    def _converted(self, values: Any, dtype: DType) -> list[Tensor]:
-        self.kind(*values)  # raises for anything that is not a real number
+    def _tensors(self, values: Any, dtype: DType) -> list[Tensor]:
+        self.dtype_of(*values)  # raises for anything that is not a real number
         return [self.tensor(value, dtype) for value in values]
 
     def _power(self, base: Any, exponent: Any, *, dtype: DType) -> Any:
         if isinstance(exponent, Tensor) or not (
-            exponent == 0.5 or (exponent % 1 == 0 and abs(exponent) <= LONGEST_POWER)
+            exponent == 0.5 or (exponent % 1 == 0 and abs(exponent) <= MAX_SQUARED_EXPONENT)
         ):
-            return POW(*self._converted((base, exponent), dtype))
+            return POW(*self._tensors((base, exponent), dtype))
         if exponent == 0.5 or exponent < 0:
             base = self.tensor(base, self.real)
             return sqrt(base) if exponent > 0 else 1 / self._power(base, -exponent, dtype=self.real)
@@ -208,14 +214,14 @@ class Numbers:
     def _extreme(self, beats: Callable[..., Any], values: tuple[Any, ...]) -> Any:
         """Return Python's `min` or `max`, in which a later value wins only if it `beats` the earlier ones."""
         given = values[0] if len(values) == 1 else values
-        return functools.reduce(lambda a, b: self._selected(self.operate(beats, b, a), b, a), given)
+        return functools.reduce(lambda a, b: self._select_or_pick(self.operate(beats, b, a), b, a), given)
 
     def _call_where(self, condition: Any, a: Any, b: Any) -> Any:
-        return self._selected(self.truth(condition), a, b)
+        return self._select_or_pick(self.truth(condition), a, b)
 
-    def _selected(self, condition: Any, a: Any, b: Any) -> Any:
+    def _select_or_pick(self, condition: Any, a: Any, b: Any) -> Any:
         if isinstance(condition, Tensor):
-            return self.choice(condition, a, b)
+            return self.select(condition, a, b)
         return a if condition else b
 
     def _call_log(self, x: Any, base: Any = None) -> Any:
@@ -238,7 +244,7 @@ class Numbers:
         return self._as_integer(trunc(x) if x.dtype == self.real else x)
 
     def _call_hypot(self, *values: Any) -> Any:
-        return functools.reduce(hypot, self._converted(values if values[1:] else (*values, 0), self.real))
+        return functools.reduce(hypot, self._tensors(values if values[1:] else (*values, 0), self.real))
 
     def _call_bool(self, x: Any) -> Any:
         return self.truth(x)
@@ -256,10 +262,10 @@ def _has_tensor(values: Any) -> bool:
     return any(isinstance(x, Tensor) or (isinstance(x, tuple) and _has_tensor(x)) for x in values)
 
 
-def plain(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """Convert NumPy's numbers to Python's, and sequences to tuples, at any depth."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, list | enumerate | zip | reversed) or type(value) is tuple:
-        return tuple(map(plain, value))
+        return tuple(map(as_python, value))
     return value

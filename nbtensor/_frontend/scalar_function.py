@@ -67,7 +67,7 @@ class ScalarFunction(Fused[..., Any]):
             if not isinstance(x, Tensor):
                 return x
             if 0 in shape:  # with no elements, only the types of the results matter, so a zero stands in
-                return numbers.tensor(numbers.kind(x).type(0).item())
+                return numbers.tensor(numbers.dtype_of(x).type(0).item())
             return numbers.tensor(lifted(x))
 
         def as_result(value: Any) -> Any:
@@ -91,11 +91,13 @@ class ScalarFunction(Fused[..., Any]):
         result = frame.call(
             [*map(as_argument, arguments)], {name: as_argument(x) for name, x in options.items()}
         )
-        return _each(result, as_result)
+        return _map_tuples(result, as_result)
 
 
-def _each(result: Any, change: Callable[[Any], Any]) -> Any:
-    return tuple(_each(part, change) for part in result) if isinstance(result, tuple) else change(result)
+def _map_tuples(result: Any, change: Callable[[Any], Any]) -> Any:
+    return (
+        tuple(_map_tuples(part, change) for part in result) if isinstance(result, tuple) else change(result)
+    )
 
 
 def _float_type(values: list[Any], op: str) -> dtypes.DType:

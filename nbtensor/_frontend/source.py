@@ -31,14 +31,14 @@ class FunctionSource(NamedTuple):
 def source_of(function: types.FunctionType, op: str) -> FunctionSource:
     try:
         return FunctionSource(
-            function.__code__, *_parsed(function.__code__, function.__code__.co_filename), op
+            function.__code__, *_parse(function.__code__, function.__code__.co_filename), op
         )
     except CannotCompile as error:
         raise CannotCompile(f"{op}: {error}") from None
 
 
 @functools.lru_cache(maxsize=256)
-def _parsed(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[str]]:
+def _parse(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[str]]:
     """Return the function's body and its file's lines.
 
     `filename` is in the cache key, as code equality omits it.
@@ -50,7 +50,7 @@ def _parsed(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[s
             f"the source of {code.co_name} cannot be found; define it in a file or a notebook"
         )
     if _fingerprint(code) not in [
-        _fingerprint(x) for x in _compiled("".join(lines)) if x.co_name == code.co_name
+        _fingerprint(x) for x in _compile_file("".join(lines)) if x.co_name == code.co_name
     ]:
         raise CannotCompile(f"{filename} has changed since {code.co_name} was defined; load it again")
     node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
@@ -60,14 +60,14 @@ def _parsed(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[s
 
 
 @functools.lru_cache(maxsize=4)
-def _compiled(text: str) -> list[types.CodeType]:
-    return _codes(compile(text, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+def _compile_file(text: str) -> list[types.CodeType]:
+    return _nested_codes(compile(text, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
 
 
-def _codes(code: types.CodeType) -> list[types.CodeType]:
+def _nested_codes(code: types.CodeType) -> list[types.CodeType]:
     return [
         code,
-        *(x for inner in code.co_consts if isinstance(inner, types.CodeType) for x in _codes(inner)),
+        *(x for inner in code.co_consts if isinstance(inner, types.CodeType) for x in _nested_codes(inner)),
     ]
 
 

@@ -4,22 +4,23 @@ Each active buffer has a shadow buffer for its cotangents, as in Enzyme. A shado
 buffer, so views and aliases need no special handling. The reverse of a load adds to the shadow, and the
 reverse of a store loads from the shadow and then zeroes it.
 
-The reverse sweep is generated twice. A planning pass finds which forward values it needs, `saving` chooses
-which of those to save and which to recompute, and the final pass fetches them accordingly.
+`augmented` builds the forward sweep. The reverse sweep is generated here, twice. A planning pass finds which
+forward values it needs, `saving` chooses which of those to save and which to recompute, and the final pass
+fetches them accordingly.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from nbtensor._base.dtypes import float64, int64
 from nbtensor._njit import saving
-from nbtensor._njit.analysis import varied
+from nbtensor._njit.augmented import AugmentedForward
 from nbtensor._njit.builder import INDEPENDENT, LoopBuilder, ProgramBuilder
 from nbtensor._njit.cotangents import MaskedArithmetic, PlainArithmetic
-from nbtensor._njit.formulas import FormulaSteps, rule_of, steps_of, unordered_add
+from nbtensor._njit.formulas import unordered_add
 from nbtensor._njit.program import (
     ONE,
     PRODUCT_A,
@@ -40,9 +41,8 @@ from nbtensor._njit.program import (
 )
 from nbtensor._njit.rewriting import Rewriter, pruned
 from nbtensor._njit.stack import FrameCursor, Stack
-from nbtensor._njit.tangents import NoDerivative, Shadowing
 
-Cotangents: TypeAlias = dict[Value, Value]
+ValueCotangents: TypeAlias = dict[Value, Value]  # the cotangent of each forward value that has one
 
 
 class Sweeps(NamedTuple):
@@ -58,115 +58,27 @@ class Sweeps(NamedTuple):
     seeded: list[int]
 
 
-class PartialDerivative(NamedTuple):
-    """The derivative rule of an op for one `operand`, partially evaluated in the forward sweep.
-
-    `registers` has the result of each step that does not depend on the cotangent, and None for the others.
-    """
-
-    operand: Value
-    steps: FormulaSteps
-    registers: list[Value | None]
-
-
 def sweeps(program: LoopProgram, positions: Sequence[int], masks: bool) -> Sweeps:
     """Return the sweeps that compute the gradients of the buffers at `positions`.
 
     With `masks`, a zero cotangent masks a non-finite partial derivative. See `cotangents`.
     """
-    forward = _Forward(program, positions, masks)
+    forward = AugmentedForward(program, positions, masks)
     timeline = saving.Timeline(forward.program)
-    needs, restored = _Planning(forward).needs(timeline)
+    needs, restored = _PlanningPass(forward).needs(timeline)
     if restored := restored | saving.worth_restoring(timeline, needs):
         forward.keep_overwritten(timeline, restored)
         timeline = saving.Timeline(forward.program)
-        needs, _ = _Planning(forward).needs(timeline)
+        needs, _ = _PlanningPass(forward).needs(timeline)
     plan = saving.plan(timeline, needs, restored)
-    reverse = _Final(forward, Stack(forward.program, plan.saved), plan.reloaded).generated()
+    reverse = _FinalPass(forward, Stack(forward.program, plan.saved), plan.reloaded).generate()
     return Sweeps(pruned(forward.program, None), reverse, forward.shadowed, forward.seeded)
 
 
-class _WithShadows(Shadowing):
-    """Copies a program, and adds a shadow for each active argument and allocation."""
-
-    def begin(self, old: LoopProgram, new: LoopProgram) -> None:
-        self.shadowed = [k for k, x in enumerate(old.buffers) if self.has_shadow(x)]
-        new.buffers += [self.new_shadow(old.buffers[k], True) for k in self.shadowed]
-        new.sizes += [new.sizes[k] for k in self.shadowed]
-
-    def op(self, op: Op, inputs: list[Value]) -> Sequence[Value]:
-        if op.kind is Opcode.ALLOCATE and self.has_shadow(old := op.outputs[0]):
-            pointer = old.like(self.b.block)
-            self.b.emit(op.kind, inputs, [pointer, self.new_shadow(old, True)], op.detail)
-            return [pointer]
-        return super().op(op, inputs)
-
-
-class _Forward:
-    """The forward sweep: the program with shadow buffers, which also computes partial derivatives."""
-
-    def __init__(self, program: LoopProgram, positions: Sequence[int], masks: bool) -> None:
-        self.masks = masks
-        copy = _WithShadows({x for x in varied(program, positions) if isinstance(x, AliasSet)})
-        self.program = copy.program(program)
-        self.shadowed, self.shadows = (
-            copy.shadowed,
-            {copy.value(x): shadow for x, shadow in copy.shadows.items()},
-        )
-        self.seeded = [k for k, x in enumerate(self.program.results) if x.pointer in self.shadows]
-        self.active = varied(self.program, positions)
-        self.partials: dict[Op, list[PartialDerivative]] = {}
-        self.overwritten: dict[Op, Value] = {}  # the old element, for each write that is to be undone
-        # The alias sets that are live after the reverse sweep.
-        self.read = [self.shadows[self.program.buffers[k]].alias_set for k in positions]
-        with ProgramBuilder(self.program.body) as self._builder:
-            self._add_partials(self.program.body)
-
-    def _add_partials(self, block: Block) -> None:
-        with self._builder.refilling(block) as ops:
-            for op in ops:
-                for inner in op.blocks:
-                    self._add_partials(inner)
-                block.ops.append(op)
-                if op.kind is Opcode.COMPUTE:
-                    block.known[op.kind, op.detail, op.outputs[0].dtype, None, *op.inputs] = op.outputs[0]
-                if op.kind is Opcode.COMPUTE and op.outputs[0] in self.active:
-                    active_positions = [
-                        k for k, x in enumerate(op.inputs) if x in self.active and op.detail.has_slope(k)
-                    ]
-                    self.partials[op] = [self._partial(op, k) for k in active_positions]
-
-    def _partial(self, op: Op, position: int) -> PartialDerivative:
-        rule, needed = rule_of(op.detail, position, op.inputs, op.outputs[0])
-        try:
-            steps = steps_of(rule, tuple(x.dtype for x in (*op.outputs, *needed)))
-        except TypeError as error:
-            raise NoDerivative(error, op.location) from None
-        registers: list[Any] = [None, *needed, *map(constant, steps.constants)]
-        for step in steps.steps:
-            operands = [registers[k] for k in step.registers]
-            registers.append(None if None in operands else self._builder.step(step, operands))
-        return PartialDerivative(op.inputs[position], steps, registers)
-
-    def keep_overwritten(self, timeline: saving.Timeline, alias_sets: set[AliasSet]) -> None:
-        """Load the old element before each destructive write to `alias_sets`, so that it can be undone."""
-        self.read += alias_sets
-        writes = {op for alias_set in alias_sets for op in timeline.destructive(alias_set)}
-        b = self._builder
-        for block in dict.fromkeys(op.block for op in self.program.body.walk() if op in writes):
-            with b.refilling(block) as ops:
-                for op in ops:
-                    if op in writes:
-                        self.overwritten[op] = b.single(
-                            Opcode.LOAD, op.inputs[:2], op.inputs[0].dtype, op.detail
-                        )
-                    block.ops.append(op)
-
-
-class _Reverse:
+class _ReversePass:
     """Generates the reverse sweep. A subclass decides how values of the forward sweep are fetched."""
 
-    def __init__(self, forward: _Forward) -> None:
+    def __init__(self, forward: AugmentedForward) -> None:
         self.forward, self.b = forward, ProgramBuilder()
         self._arithmetic = (MaskedArithmetic if forward.masks else PlainArithmetic)(self.b)
         self.reverse_blocks: dict[Block, Block] = {}  # the reverse block of each forward block
@@ -174,7 +86,7 @@ class _Reverse:
         self.recalled: dict[Value, Value] = {}
         self.read = list(forward.read)
 
-    def generated(self) -> LoopProgram:
+    def generate(self) -> LoopProgram:
         old, b = self.forward.program, self.b
         with b:
             copy = Rewriter(b, self.recalled)
@@ -201,10 +113,10 @@ class _Reverse:
             return value
         if value not in self.recalled:
             with self.b.within(self.reverse_blocks[value.block]):
-                self.recalled[value] = self._fetched(value)
+                self.recalled[value] = self._fetch(value)
         return self.recalled[value]
 
-    def _fetched(self, value: Value) -> Value:
+    def _fetch(self, value: Value) -> Value:
         detail = value, self.positions[value.block]
         return self.b.emit(Opcode.RECALL, [], [value.like(self.b.block)], detail).outputs[0]
 
@@ -212,18 +124,18 @@ class _Reverse:
         """Do nothing. A subclass may emit the prologue of the reverse sweep here."""
 
     def _begin_iteration(self, op: Op, loop: LoopBuilder, count: Value, iteration: Value) -> list[Value]:
-        """Emit the prologue of a reverse iteration, and return the updates of what that has `loop` carry."""
+        """Emit a reverse iteration's prologue. Return an update for each value that it makes `loop` carry."""
         raise NotImplementedError
 
     def _shadow(self, pointer: Value) -> Value:
         return self.recall(self.forward.shadows[pointer])
 
-    def _add(self, cotangents: Cotangents, value: Value, term: Value) -> None:
+    def _add(self, cotangents: ValueCotangents, value: Value, term: Value) -> None:
         if value in self.forward.active and not (term.constant is not None and term.constant == 0):
             term = self.b.cast(term, value.dtype)
             cotangents[value] = self._arithmetic.add(cotangents[value], term) if value in cotangents else term
 
-    def _block(self, block: Block, cotangents: Cotangents) -> Cotangents:
+    def _block(self, block: Block, cotangents: ValueCotangents) -> ValueCotangents:
         """Emit the reverse of `block`.
 
         Return the cotangents of its parameters and of the outer values it uses.
@@ -248,7 +160,7 @@ class _Reverse:
                 self.b.emit(op.kind, [self.recall(op.inputs[0])], [])
         return cotangents
 
-    def _compute(self, op: Op, cotangents: Cotangents) -> None:
+    def _compute(self, op: Op, cotangents: ValueCotangents) -> None:
         if (g := cotangents.pop(op.outputs[0], None)) is None:
             return
         for operand, (_, steps, result), registers in self.forward.partials[op]:
@@ -259,7 +171,7 @@ class _Reverse:
                     own[k] = self._arithmetic.step(step, operands, [j in own for j in step.registers])
             self._add(cotangents, operand, own[result])
 
-    def _write(self, op: Op, cotangents: Cotangents) -> None:
+    def _write(self, op: Op, cotangents: ValueCotangents) -> None:
         b, (pointer, index, value) = self.b, op.inputs
         if pointer in self.forward.shadows:
             element = self._shadow(pointer), self.recall(index)
@@ -290,27 +202,27 @@ class _Reverse:
             factors = [*matrix(PRODUCT_A, is_transposed=True), *matrix(PRODUCT_C, is_shadow=True)]
             self.b.emit(op.kind, [k, n, m, *factors, *matrix(PRODUCT_B, is_shadow=True)], [], op)
 
-    def _branch(self, op: Op, cotangents: Cotangents) -> None:
+    def _branch(self, op: Op, cotangents: ValueCotangents) -> None:
         b, condition = self.b, self.recall(op.inputs[0])
         given = [cotangents.pop(x, None) for x in op.outputs]
         reverse_blocks, sides = [Block(b.block), Block(b.block)], []
         for block, reverse_block in zip(op.blocks, reverse_blocks, strict=True):
             with b.within(reverse_block):
-                sides.append(self._block(block, self._seeded(block.results, given)))
+                sides.append(self._block(block, self._result_cotangents(block.results, given)))
         changed = [x for x in sides[0] | sides[1] if not op.blocks[0].holds(x)]
         for reverse_block, side in zip(reverse_blocks, sides, strict=True):
             reverse_block.results = [side.get(x, constant(0, x.dtype)) for x in changed]
         for x, term in zip(changed, self._arithmetic.emit_if(condition, reverse_blocks), strict=True):
             self._add(cotangents, x, term)
 
-    def _seeded(self, values: Sequence[Value], given: Sequence[Value | None]) -> Cotangents:
-        found: Cotangents = {}
+    def _result_cotangents(self, values: Sequence[Value], given: Sequence[Value | None]) -> ValueCotangents:
+        found: ValueCotangents = {}
         for value, g in zip(values, given, strict=True):
             if g is not None:
                 self._add(found, value, g)
         return found
 
-    def _loop(self, op: Op, cotangents: Cotangents) -> None:
+    def _loop(self, op: Op, cotangents: ValueCotangents) -> None:
         """Emit the reverse of a loop.
 
         The cotangent of a value from outside the loop accumulates in float64.
@@ -328,7 +240,9 @@ class _Reverse:
                 loop.carry(cotangents.pop(op.outputs[k], constant(0, op.outputs[k].dtype)))
                 for k in active_positions
             ]
-            found = self._block(body, self._seeded([body.results[k] for k in active_positions], given))
+            found = self._block(
+                body, self._result_cotangents([body.results[k] for k in active_positions], given)
+            )
             updates += [
                 found.get(x, constant(0, x.dtype)) for x in (body.parameters[k] for k in active_positions)
             ]
@@ -341,16 +255,16 @@ class _Reverse:
             self._add(cotangents, x, term)
 
 
-class _Planning(_Reverse):
+class _PlanningPass(_ReversePass):
     """A dry run of the reverse sweep, in which each forward value is a RECALL placeholder."""
 
     def needs(self, timeline: saving.Timeline) -> tuple[dict[Value, int], set[AliasSet]]:
         """Return the forward values that the reverse sweep needs, and the alias sets that it must restore.
 
-        Each value comes with the position of the first op whose reverse uses it. An alias set must be
+        Each value comes with the position of the last op whose reverse uses it. An alias set must be
         restored if a matrix product reads it and it is overwritten later.
         """
-        ops = [*self.generated().body.walk()]
+        ops = [*self.generate().body.walk()]
         needs = dict(op.detail for op in ops if op.kind is Opcode.RECALL)
         products = [(op.detail, x.alias_set) for op in ops if op.kind is Opcode.PRODUCT for x in op.reads]
         return needs, {alias_set for op, alias_set in products if timeline.is_overwritten(op, alias_set)}
@@ -362,10 +276,10 @@ class _Planning(_Reverse):
         return []
 
 
-class _Final(_Reverse):
+class _FinalPass(_ReversePass):
     """The real reverse sweep, which loads saved values from the stack and recomputes the others."""
 
-    def __init__(self, forward: _Forward, stack: Stack, reloaded: set[Op]) -> None:
+    def __init__(self, forward: AugmentedForward, stack: Stack, reloaded: set[Op]) -> None:
         super().__init__(forward)
         self._stack, self._reloaded, self._cursors = stack, reloaded, dict[Block, FrameCursor]()
 
@@ -397,13 +311,13 @@ class _Final(_Reverse):
         for op in body.walk():
             self.read += [x.alias_set for x in (op.outputs[:1] if op.kind is Opcode.ALLOCATE else op.writes)]
 
-    def _fetched(self, value: Value) -> Value:
+    def _fetch(self, value: Value) -> Value:
         """Load or recompute `value`. One that the plan omits is dead, so its placeholder is pruned later."""
         b, op, body = self.b, value.op, saving.enclosing_body(value.block)
         if (frame := self._stack.frames.get(body)) is not None and value in frame:
             return frame.load(b, value, self._cursors[body])
         if op is None or not (op in self._reloaded or saving.is_cheap(op)):
-            return super()._fetched(value)
+            return super()._fetch(value)
         inputs = [*map(self.recall, op.inputs)]
         if op.kind is Opcode.INDEX and isinstance(op.detail, Failure):
             return b.index(inputs[0], inputs[1], WRAP)
@@ -413,7 +327,9 @@ class _Final(_Reverse):
 
 
 class _Replay(Rewriter):
-    def __init__(self, reverse: _Reverse) -> None:
+    """Copies forward ops into the reverse sweep, and recalls the values that they use from outside."""
+
+    def __init__(self, reverse: _ReversePass) -> None:
         super().__init__(reverse.b)
         self._reverse = reverse
 

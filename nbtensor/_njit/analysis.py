@@ -63,7 +63,9 @@ def varied(program: LoopProgram, positions: Sequence[int]) -> set[Value | AliasS
     def edges() -> Iterator[tuple[Any, Any]]:
         for op in program.body.walk():
             if op.kind is Opcode.COMPUTE and op.outputs[0].dtype.kind == "f":
-                yield from ((x, op.outputs[0]) for k, x in enumerate(op.inputs) if op.detail.has_slope(k))
+                yield from (
+                    (x, op.outputs[0]) for k, x in enumerate(op.inputs) if op.detail.has_derivative(k)
+                )
             elif op.kind is Opcode.LOAD:
                 yield op.inputs[0].alias_set, op.outputs[0]
             elif op.kind in WRITES:

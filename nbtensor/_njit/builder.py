@@ -170,10 +170,7 @@ class ProgramBuilder:
         return found
 
     def call(self, function: Callable[..., Any], *operands: Any) -> Value:
-        """Emit the ops that `function` applies to `operands`.
-
-        It must consist of the library's elementwise ops.
-        """
+        """Emit the ops that `function` applies to `operands`, which must all be elementwise ops."""
         registers = [*map(constant, operands)]
         constants, steps, result = steps_of(function, tuple(x.dtype for x in registers))
         registers += map(constant, constants)

@@ -22,7 +22,7 @@ running_calls: dict[int, RequestHandler] = {}  # by the address of the call's st
 
 
 def _service(state: int, request: int, first: int, second: int) -> None:
-    """An exception cannot unwind through machine code, so it is stored, and raised after the call returns."""
+    """Serve a request. An exception cannot unwind through machine code, so it is stored for the caller."""
     memory = running_calls[state]
     try:
         memory.state[workspace.ANSWER] = memory.serve(request, first, second)

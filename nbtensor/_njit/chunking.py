@@ -16,7 +16,7 @@ import numpy as np
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.analysis import aliases, depending
 from nbtensor._njit.builder import LoopBuilder
-from nbtensor._njit.dependences import Dependences, mark_promises
+from nbtensor._njit.dependences import Dependences, trust_prange
 from nbtensor._njit.formulas import larger, nan_larger, nan_smaller, smaller
 from nbtensor._njit.program import (
     PRIVATE,
@@ -33,7 +33,7 @@ from nbtensor._njit.program import (
 from nbtensor._njit.rewriting import Rewriter, simplified
 
 MAX_CHUNKS = 64  # on the CPU, and so the most threads that one loop can use
-MAX_GPU_CHUNKS = 1 << 20
+MAX_GPU_CHUNKS = 1 << 20  # the threads of one kernel, beyond which each runs several iterations
 MAX_GPU_REDUCTION_CHUNKS = 1 << 13  # fewer, since a single thread combines the partial results
 
 # For each op by which a variable may be reduced, the op that combines the results of two chunks.
@@ -48,7 +48,7 @@ _COMBINERS: dict[str, Callable[..., Any]] = {
 
 
 def chunked(program: LoopProgram, on_gpu: bool) -> tuple[LoopProgram, dict[str, str]]:
-    """Return the chunked program, and why each parallel loop that stays serial does, by source line."""
+    """Return the chunked program, and by source line, the reason for each parallel loop that stays serial."""
     if not any(op.kind is Opcode.LOOP and op.detail.parallel is not None for op in program.body.walk()):
         return program, {}
     rewriter = _Chunking(on_gpu)
@@ -102,7 +102,7 @@ class _Chunking(PartialReductions):
             return Rewriter.loop(self, op, inputs)
         b, (body,), count = self.b, op.blocks, inputs[0]
         _mark_private(body)
-        mark_promises(op)
+        trust_prange(op)
         combiners = [_combiner_of(body, k) for k in range(1, len(body.parameters))]
         dependences = Dependences(op)
         if reason := _serial_reason(op, combiners, dependences):

@@ -48,7 +48,7 @@ class SharedTables:
         return self.callees.setdefault(name, CALLEE_WORDS * len(self.callees))
 
 
-def source_of(program: LoopProgram, name: str, tables: SharedTables, on_gpu: bool) -> str:
+def generate_source(program: LoopProgram, name: str, tables: SharedTables, on_gpu: bool) -> str:
     """Return the source of the function `name(state, words, callees)`.
 
     `words` holds the buffers' addresses and the scalars, followed by room for each result's address and

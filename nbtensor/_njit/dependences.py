@@ -22,38 +22,38 @@ class Dependences:
 
     def __init__(self, loop: Op) -> None:
         self.serial_reason: str | None = None  # why the loop must stay serial, if it must
-        self.red_black: list[Value] = []
-        self.copied: list[Value] = []
+        self.red_black: list[Value] = []  # the buffers that need red-black ordering
+        self.copied: list[Value] = []  # the buffers that are privatized
         self.distinct: list[tuple[Value, Value]] = []  # pairs of pointers that must differ at run time
-        self.reach = 1  # The minimum length of a chunk, which holds whichever accesses a sweep keeps.
+        # The minimum length of a chunk. It is enough for any subset of the accesses that a sweep keeps.
+        self.reach = 1
         self._loop = loop
         accesses = _accesses(loop)
         written = [x for x, ops in accesses.items() if any(op.writes for op in ops)]
         for pointer, ops in accesses.items():
-            self._admit(pointer, ops)
+            self._choose_strategy(pointer, ops)
         for x, y in itertools.product(written, accesses):
             if x.alias_set is y.alias_set and loop.blocks[0].holds(y):
                 self.serial_reason = f"`{y.name or 'an array'}` may be an array that other iterations use"
             elif x.alias_set is y.alias_set and x is not y:
                 self.distinct.append((x, y))
 
-    def _admit(self, pointer: Value, ops: list[Op]) -> None:
+    def _choose_strategy(self, pointer: Value, ops: list[Op]) -> None:
         kinds, offsets = {op.kind for op in ops}, _offsets(self._loop, ops, False)
         reach = min((_span(own) for own in offsets if len(own) == len(ops)), default=None)
         self.reach = max([self.reach, *(min(_span(own), MAX_RED_BLACK_DISTANCE) for own in offsets)])
         if reach == 0 or kinds == {Opcode.LOAD}:
             return
         if kinds == {Opcode.ADD_TO}:
-            (self.red_black if reach is not None and reach <= MAX_RED_BLACK_DISTANCE else self.copied).append(
-                pointer
-            )
+            is_local = reach is not None and reach <= MAX_RED_BLACK_DISTANCE
+            (self.red_black if is_local else self.copied).append(pointer)
         else:
             name = pointer.name or "an array"
             self.serial_reason = f"an iteration may use elements of `{name}` that another writes"
 
 
-def mark_promises(loop: Op) -> None:
-    """Tag accesses as owned on the user's word, which `prange` gives, where nothing contradicts it.
+def trust_prange(loop: Op) -> None:
+    """Tag accesses as owned where the analysis cannot tell, since `prange` promises independent iterations.
 
     That applies to a buffer that is only stored to, or that is stored to and otherwise accessed at a single
     index that depends on the counter. The accesses of the derivatives inherit the tag.

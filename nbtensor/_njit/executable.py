@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import Array, int64
 from nbtensor._kernels.cpu import added_product
 from nbtensor._kernels.scalar.program import define
 from nbtensor._njit.callback import CALLBACK_ADDRESS
-from nbtensor._njit.codegen import CALLEE_WORDS, SharedTables, source_of
+from nbtensor._njit.codegen import CALLEE_WORDS, SharedTables, generate_source
 from nbtensor._njit.launches import with_launches
 from nbtensor._njit.program import LoopProgram
 from nbtensor._njit.versioning import versioned
@@ -24,7 +24,7 @@ from nbtensor._runtime.kernel import address
 
 SPARE_WORDS = 256  # the initial arena, from which small arrays are allocated with no call to Python
 
-Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Executable:
@@ -42,7 +42,9 @@ class Executable:
             codes = "".join("d" if x.dtype.kind == "f" else "q" for x in program.numbers)
             self.arguments[name] = struct.Struct(f"{len(program.buffers)}q{codes}")
             program = with_launches(program, on_gpu, saves=len(programs) > 1)
-            self.sources[name] = source_of(program if on_gpu else versioned(program), name, tables, on_gpu)
+            self.sources[name] = generate_source(
+                program if on_gpu else versioned(program), name, tables, on_gpu
+            )
         results = programs["forward"].results
         stops = [*itertools.accumulate((1 + len(x.shape) for x in results), initial=0)]
         self.results = [(stops[k], stops[k + 1], x.pointer.dtype) for k, x in enumerate(results)]
@@ -60,7 +62,7 @@ class Executable:
     def entry(self, name: str) -> Any:
         """Return the C function of `(state, words, callees)` for a program, and compile it on first use."""
         if name not in self._entries:
-            self._entries[name] = Entry(_address(self.sources[name]))
+            self._entries[name] = _ENTRY_POINT(_address(self.sources[name]))
         return self._entries[name]
 
     @functools.cached_property
@@ -88,7 +90,7 @@ def _address(source: str) -> int:
 def function_of(source: str, *modules: Any) -> Function:
     """Return a stub that carries `source` to the compiler.
 
-    Python never compiles it, as it limits loop nesting.
+    Python never compiles the source itself, because Python limits how deeply loops may nest.
     """
     names = {
         key: x for module in (workspace, hints, *modules) for key, x in vars(module).items() if key[0] != "_"

@@ -35,7 +35,7 @@ class Formula(NamedTuple):
     cheap: bool = False
     unvectorized: str | None = None
 
-    def has_slope(self, position: int) -> bool:
+    def has_derivative(self, position: int) -> bool:
         """Return whether the derivative with respect to this operand may be nonzero."""
         if self.primitive is None:
             return True

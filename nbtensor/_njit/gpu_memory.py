@@ -39,12 +39,8 @@ class GpuMemory(CallMemory):
     def __init__(
         self, code: Executable, device: str, arena_bytes: int, saves: bool, written: Sequence[Any]
     ) -> None:
-        self._gpu, self._kernels, self._arena_bytes, self._saves = (
-            gpu_for(device),
-            kernels_for(device),
-            arena_bytes,
-            saves,
-        )
+        self._gpu, self._kernels = gpu_for(device), kernels_for(device)
+        self._arena_bytes, self._saves = arena_bytes, saves
         super().__init__(code, written=written)
 
     def _start(self) -> None:

@@ -75,7 +75,7 @@ class _OnPool(_Launching):
             dependences.distinct, dependences.copied, dependences.red_black = [], [], []
         shared = self.each(dependences.copied)
         sizes = [*map(self._size, shared)]
-        tasks = b.minimum(chunks, self._affordable(body, sum(sizes, ZERO))) if shared else chunks
+        tasks = b.minimum(chunks, self._max_private_copies(body, sum(sizes, ZERO))) if shared else chunks
         tasks = self._unless_racing(dependences, tasks)
         phases = 2 if dependences.red_black else 1
         if dependences.red_black:  # an even number of tasks, since the first may collide with the last
@@ -108,7 +108,7 @@ class _OnPool(_Launching):
             self._sum_copies(x, copy, size, b.maximum(tasks - 1, 0))
         return inputs
 
-    def _affordable(self, body: Block, size: Value) -> Value:
+    def _max_private_copies(self, body: Block, size: Value) -> Value:
         """Return how many tasks can have private copies of `size` elements, cheaply relative to the work."""
         b, work = self.b, next(self.value(op.inputs[0]) for op in body.ops if op.kind is Opcode.WORK)
         deepest = max(op.block.depth for op in body.walk()) - body.depth - 1

@@ -1,4 +1,4 @@
-"""Choose between our maths functions and the C library's, for each place in a program.
+"""Choosing between our maths functions and the C library's, for each place in a program.
 
 Ours are inlined, so a loop that holds them can be vectorized. In scalar code, some of the C library's are up
 to twice as fast, and an op's record names those as `unvectorized`. The choice is made before differentiation,

@@ -173,7 +173,7 @@ class CallMemory:
     def serve(self, request: int, first: int, second: int) -> int:
         """Handle a request from machine code.
 
-        Any but a segment's start or end names an arena that is to grow.
+        A request is the start or the end of a segment, or else the number of an arena that is to grow.
         """
         if request == workspace.BEGIN_SEGMENT:
             return self._restore_checkpoint() if self._is_reversing else self._take_checkpoint(first)

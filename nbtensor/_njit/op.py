@@ -34,10 +34,11 @@ def tracked_among(tensors: Sequence[Tensor]) -> Positions:
 def apply_routine(routine: Routine, inputs: Sequence[Tensor], numbers: tuple[Any, ...]) -> Sequence[Tensor]:
     """Apply `routine` as an op, and return its results. The inputs are never written.
 
-    A trace keeps no tape, so under a trace the gradient runs the forward sweep again.
+    If an input is tracked, the op puts its `ForwardSweep` in the list `kept_sweeps`, for the first backward
+    pass to consume. A trace keeps none, so there the gradient runs the forward sweep again.
     """
-    taped = tracked_among(inputs) if tracing() is None else ()
-    return apply_several(_CALL, *inputs, routine=routine, numbers=numbers, taped=taped, tapes=[])
+    tracked = tracked_among(inputs) if tracing() is None else ()
+    return apply_several(_CALL, *inputs, routine=routine, numbers=numbers, tracked=tracked, kept_sweeps=[])
 
 
 def _forward(
@@ -45,14 +46,14 @@ def _forward(
     *inputs: Array,
     routine: Routine,
     numbers: tuple[Any, ...],
-    taped: Positions,
-    tapes: list[ForwardSweep],
+    tracked: Positions,
+    kept_sweeps: list[ForwardSweep],
 ) -> tuple[Array, ...]:
-    if not taped:
+    if not tracked:
         return tuple(routine.run(inputs, numbers))
-    tape = routine.recorded(inputs, numbers, taped)
-    tapes[:] = [tape]
-    return tuple(tape.results())
+    sweep = routine.run_forward_sweep(inputs, numbers, tracked)
+    kept_sweeps[:] = [sweep]
+    return tuple(sweep.results())
 
 
 def _shapes(*_: Array, routine: Routine, numbers: tuple[Any, ...], **__: Any) -> Any:
@@ -67,10 +68,12 @@ def _rule(
     positions: Positions,
     routine: Routine,
     numbers: tuple[Any, ...],
-    tapes: list[ForwardSweep],
+    kept_sweeps: list[ForwardSweep],
 ) -> Sequence[Tensor]:
     seeds = {k: x for k, x in enumerate(g) if x is not None}
-    return _gradients(routine, inputs, numbers, seeds, tuple(positions), tapes if tracing() is None else [])
+    return _gradients(
+        routine, inputs, numbers, seeds, tuple(positions), kept_sweeps if tracing() is None else []
+    )
 
 
 def _gradients(
@@ -79,7 +82,7 @@ def _gradients(
     numbers: tuple[Any, ...],
     seeds: dict[int, Tensor],
     wanted: Positions,
-    tapes: list[ForwardSweep],
+    kept_sweeps: list[ForwardSweep],
 ) -> Sequence[Tensor]:
     """Apply the gradient op for the inputs at `wanted`.
 
@@ -90,7 +93,7 @@ def _gradients(
         "numbers": numbers,
         "seeded": tuple(seeds),
         "wanted": wanted,
-        "tapes": tapes,
+        "kept_sweeps": kept_sweeps,
     }
     return apply_several(_GRADIENT, *inputs, *seeds.values(), **options)
 
@@ -102,7 +105,7 @@ def _backward(
     numbers: tuple[Any, ...],
     seeded: Positions,
     wanted: Positions,
-    tapes: list[ForwardSweep],
+    kept_sweeps: list[ForwardSweep],
     stacked: tuple[bool, ...] = (),
 ) -> tuple[Array, ...]:
     """Compute the gradients on arrays.
@@ -113,7 +116,7 @@ def _backward(
 
     def gradients(arrays: Sequence[Array], own: tuple[Any, ...]) -> tuple[list[Array], int]:
         return routine.gradients(
-            arrays[:count], own, dict(zip(seeded, arrays[count:], strict=True)), wanted, tapes
+            arrays[:count], own, dict(zip(seeded, arrays[count:], strict=True)), wanted, kept_sweeps
         )
 
     if not stacked:

@@ -34,7 +34,7 @@ class Opcode(enum.Enum):
     LOAD = enum.auto()  # pointer, index; a set of `Ownership`s
     STORE = enum.auto()  # pointer, index, value; a set of `Ownership`s
     ADD_TO = enum.auto()  # as for STORE, but it adds the value to the element
-    ALLOCATE = enum.auto()  # size, then live pointers; an AllocationSite. Output 2 is the shadow
+    ALLOCATE = enum.auto()  # size, then live pointers; an AllocationSite. A second output is a shadow
     PRODUCT = enum.auto()  # c += a @ b: m, n, k, then a pointer, an offset and two strides for a, b and c
     IF = enum.auto()  # condition
     LOOP = enum.auto()  # maximum trip count, then the initial carried values; a LoopInfo

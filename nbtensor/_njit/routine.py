@@ -75,6 +75,8 @@ def _memoized(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Routine:
+    """A program for one `device`. `budget` is the number of bytes that a call may save for its gradient."""
+
     def __init__(self, program: LoopProgram, device: str, budget: int) -> None:
         self.program, self.device, self.budget = program, device, budget
         self.written = analysis.written(program)
@@ -84,7 +86,8 @@ class Routine:
         self._over_budget: Any = None  # the scalar arguments of the last call that needed checkpoints
 
     @_memoized
-    def plain(self) -> Executable:
+    def primal(self) -> Executable:
+        """Return the code of the program itself, which saves nothing for a gradient."""
         return Executable({"forward": with_live_pointers(self.program)}, self._on_gpu)
 
     @_memoized
@@ -116,20 +119,17 @@ class Routine:
 
     def run_in_place(self, arrays: Sequence[Array], numbers: Sequence[Any], wanted: int) -> list[Array]:
         """Run directly on C-contiguous host arrays, and return the first `wanted` results."""
-        memory = CallMemory(self.plain())
+        memory = CallMemory(self.primal())
         return memory.results(memory.run("forward", arrays, numbers)[:wanted], arrays, True)
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> list[Array]:
-        memory, buffers, located = self._forward(self.plain(), arrays, numbers, None, False)
+        memory, buffers, located = self._forward(self.primal(), arrays, numbers, None, False)
         return memory.results(located, buffers, True)
 
-    def recorded(
+    def run_forward_sweep(
         self, arrays: Sequence[Array], numbers: Sequence[Any], positions: Positions, masks: bool = False
     ) -> ForwardSweep:
-        """Run the forward sweep, and return its tape.
-
-        A sweep that exceeds the budget runs again with checkpoints.
-        """
+        """Run the forward sweep of a gradient. One that exceeds the budget runs again with checkpoints."""
         is_checkpointed, masks = self._over_budget == numbers, masks or self._on_gpu
         gradient = self.gradient(positions, is_checkpointed, masks)
         try:
@@ -149,29 +149,30 @@ class Routine:
         numbers: Sequence[Any],
         seeds: dict[int, Array],
         wanted: Positions,
-        tapes: list[ForwardSweep],
+        kept_sweeps: list[ForwardSweep],
     ) -> tuple[list[Array], int]:
-        """Return the gradients at `wanted` and the size of the stack. A valid tape in `tapes` is consumed.
+        """Return the gradients at `wanted` and the size of the stack.
 
-        The reverse sweep first runs with plain multiplication. If a gradient is not finite, both sweeps run
-        again with zero masking.
+        A forward sweep in `kept_sweeps` is consumed, and is run again if it is missing or stale. The reverse
+        sweep first runs with plain multiplication. If a gradient is not finite, both sweeps run again with
+        zero masking.
         """
         for masks in (False, True):
             try:
-                tape: Any = tapes.pop()
+                sweep: Any = kept_sweeps.pop()
             except IndexError:
-                tape = None
+                sweep = None
             if (
-                tape is None
-                or not {*wanted} <= {*tape.positions}
-                or not all(map(_is_unchanged, tape.given, arrays))
+                sweep is None
+                or not {*wanted} <= {*sweep.positions}
+                or not all(map(_is_unchanged, sweep.given, arrays))
             ):
-                tape = None  # free the old tape first, so that the new one can reuse its memory
-                tape = self.recorded(arrays, numbers, wanted, masks)
-            found = tape.gradients(seeds, wanted)
+                sweep = None  # free the old sweep first, so that the new one can reuse its memory
+                sweep = self.run_forward_sweep(arrays, numbers, wanted, masks)
+            found = sweep.gradients(seeds, wanted)
             if self._on_gpu or all(math.isfinite(quiet().run(np.add.reduce, x, None)) for x in found):
                 break
-        return found, tape.memory.stack_bytes
+        return found, sweep.memory.stack_bytes
 
     def _forward(
         self,
@@ -208,7 +209,7 @@ class Routine:
 
 
 def _is_unchanged(read: Array, saved: Array) -> bool:
-    """Return whether the array that a tape points into equals autograd's saved one, which may be a copy."""
+    """Return whether the array that a sweep points into equals autograd's saved one, which may be a copy."""
     return read is saved or (type(read) is np.ndarray and read.tobytes() == saved.tobytes())
 
 

@@ -113,7 +113,7 @@ def plan(timeline: Timeline, needs: dict[Value, int], restored: set[AliasSet]) -
 
 
 def _is_free(value: Value) -> bool:
-    """Return whether the reverse sweep gets `value` free: a constant, argument, counter or replayed one."""
+    """Return whether `value` needs no saving: it is a constant, an argument or a counter, or is replayed."""
     if value.block is None or is_replayed(value):
         return True
     return value.op is None and (value.block.owner is None or value is value.block.parameters[0])

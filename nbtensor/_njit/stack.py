@@ -1,4 +1,4 @@
-"""The layout of saved values on the stack, which is the storage of the tape.
+"""The layout of saved values on the stack, which the forward sweep fills for the reverse sweep.
 
 Each execution of a loop has a frame, whose address is saved in the enclosing frame. A counted loop reserves
 its whole frame at once. Any other loop reserves one record for each iteration, and links the records into a

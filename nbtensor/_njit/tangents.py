@@ -5,6 +5,7 @@ That is an ordinary program, so it can be differentiated in turn. All higher der
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -130,9 +131,7 @@ class _Tangents(Shadowing):
                 self.shadows[x] = self.zeros(ResultBuffer(x, (size,)), self.new_shadow(x).alias_set)
 
     def zeros(self, prototype: ResultBuffer, alias_set: AliasSet | None = None) -> Value:
-        size = constant(1)
-        for length in prototype.shape:
-            size = size * length
+        size = math.prod(prototype.shape, start=constant(1))
         found = self.b.allocate(size, prototype.pointer.dtype, alias_set)
         self.b.repeat(size, lambda k: self.b.store(found, k, 0), (), INDEPENDENT)
         return found
@@ -165,7 +164,7 @@ class _Tangents(Shadowing):
         """
         b, parts = self.b, []
         for k, x in enumerate(op.inputs):
-            if self.has_shadow(x) and op.detail.has_slope(k):
+            if self.has_shadow(x) and op.detail.has_derivative(k):
                 rule, needed = rule_of(op.detail, k, inputs, out)
                 try:
                     part = b.call(rule, b.cast(self.shadow(x), out.dtype), *needed)

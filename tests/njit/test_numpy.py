@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._frontend.typed import arithmetic, numpy_loops
+from nbtensor._frontend.typed import arithmetic, linalg_loops, numpy_loops
 from nbtensor._frontend.typed.numpy_functions import NumPy
 from nbtensor._njit import scalar_ops
 from nbtensor._ops.elementwise import RECORDS
@@ -59,7 +59,8 @@ def test_products_have_second_derivatives():
 
 
 def test_each_function_has_a_case():
-    names = {*numpy_loops.__all__, *(name[3:] for name in vars(NumPy) if name.startswith("np_"))}
+    names = {name[3:] for name in vars(NumPy) if name.startswith("np_")}
+    names |= {*numpy_loops.__all__, *linalg_loops.__all__}
     assert {name for name in names if f".{name}(" not in "".join(CASES.values())} == set()
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, float64, int64, uint64
-from nbtensor._frontend.numbers import LONGEST_POWER
+from nbtensor._frontend.numbers import MAX_SQUARED_EXPONENT
 from nbtensor._frontend.typed.arrays import ARRAYS, ArrayBuilder, dtype_of, number
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.program import Value, constant
@@ -131,7 +131,7 @@ class Arithmetic:
         if dtype == bool_:
             dtype = int64
         base = b.cast(base, dtype)
-        if known is not None and abs(known) <= LONGEST_POWER and 2 * known % 1 == 0:
+        if known is not None and abs(known) <= MAX_SQUARED_EXPONENT and 2 * known % 1 == 0:
             if known < 0:
                 return b.call(scalar_ops.reciprocal, self._power(dtype, base, constant(-known)))
             if known <= 1 and known != 0.5:

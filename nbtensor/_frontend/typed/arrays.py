@@ -28,7 +28,7 @@ from nbtensor._njit.program import (
     linear_form,
 )
 
-MAX_UNROLLED = 4  # a loop whose constant trip count is at most this is unrolled
+MAX_UNROLLED = 4  # a loop whose constant trip count is at most this is unrolled, at a cost in compile time
 MAX_ELEMENTS = 2.0**58  # an array with more elements could overflow its size in bytes
 
 Dims: TypeAlias = tuple[Value, ...]  # one value for each axis: a shape, strides or indices
@@ -63,7 +63,7 @@ class ArrayView:
     def dtype(self) -> DType:
         return self.buffer.dtype
 
-    def viewed(
+    def with_layout(
         self, shape: Sequence[Value], strides: Sequence[Value], is_contiguous: bool = False, **changes: Any
     ) -> ArrayView:
         return dataclasses.replace(
@@ -75,9 +75,8 @@ class ArrayView:
 class Expression:
     """A lazy array, for which `element(indices)` emits one element.
 
-    If `is_contiguous`, it takes a `FlatIndex`.
-
-    `reads` lists the arrays that it reads, each with whether it is read at exactly those indices.
+    If `is_contiguous`, `element` also takes a `FlatIndex`. `reads` lists the arrays that it reads, each with
+    whether it is read at exactly those indices.
     """
 
     shape: Dims
@@ -202,10 +201,8 @@ class ArrayBuilder:
     ) -> Sequence[Value]:
         """Emit a loop nest over `shape`, whose body is `step(indices, *carried)`.
 
-        Return the final carried values.
-
-        With `is_flat`, a single loop covers all axes. On a GPU, the outermost loop is parallel if it is
-        independent.
+        Return the final carried values. With `is_flat`, a single loop covers all axes. On a GPU, the
+        outermost loop is parallel if it is independent.
         """
         b, sizes = self.b, (size_of(shape),) if is_flat and len(shape) > 1 else shape
 
@@ -256,7 +253,7 @@ class ArrayBuilder:
         if isinstance(x, Expression):
             x.materialized = x.materialized or self.copy(x)
             return x.materialized
-        return rebuilt(x, map(self.materialized, x)) if isinstance(x, tuple) else x
+        return tuple_like(x, map(self.materialized, x)) if isinstance(x, tuple) else x
 
     def consume(self, x: Any) -> Any:
         """Mark an operand as no longer pending, because it is being fused into a loop or an expression."""
@@ -347,7 +344,7 @@ class ArrayBuilder:
             x = self.materialized(x)
             for size in own[:extra]:
                 self.require(b.equal(size, 1), "cannot assign an array that has more axes")
-            x, own = x.viewed(own[extra:], x.strides[extra:]), own[extra:]
+            x, own = x.with_layout(own[extra:], x.strides[extra:]), own[extra:]
             x = x if own else self.element(x, ())
         for size, wanted in zip(own, shape[len(shape) - len(own) :], strict=True):
             fits = b.equal(size, wanted) | b.equal(size, 1)
@@ -377,6 +374,6 @@ def may_alias(x: ArrayView, y: ArrayView) -> bool:
     return x.buffer is y.buffer or (x.dtype == y.dtype and any(is_chosen))
 
 
-def rebuilt(template: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
+def tuple_like(template: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
     """Return `items` as a tuple of the same type as `template`, which may be a named tuple."""
     return template._make(items) if hasattr(template, "_make") else tuple(items)

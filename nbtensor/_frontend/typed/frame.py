@@ -14,13 +14,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from nbtensor._base.dtypes import float64
-from nbtensor._frontend import interpreter
+from nbtensor._frontend import syntax
 from nbtensor._frontend.interpreter import LOOPING, MAX_UNROLLED_ITEMS, RESULT, RETURNED, RUNNING, Frame
-from nbtensor._frontend.typed import merging, numpy_loops
+from nbtensor._frontend.typed import linalg_loops, merging, numpy_loops
 from nbtensor._frontend.typed.arithmetic import widened
 from nbtensor._frontend.typed.arrays import ARRAYS, MAX_UNROLLED, ArrayView, may_alias, number, static
 from nbtensor._frontend.typed.library import NUMBERS, Items, Library
-from nbtensor._frontend.typed.merging import ANYTHING, UNSET, Conflict, MaybeUnset
+from nbtensor._frontend.typed.merging import ANYTHING, UNSET, MaybeUnset, conflicts_in
 from nbtensor._frontend.typed.options import options_of
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.builder import LoopBuilder
@@ -29,7 +29,6 @@ from nbtensor._njit.program import ENDLESS, Block, LoopInfo, Value, constant
 
 _FLAGS = (RUNNING, LOOPING, RETURNED)
 _RAISED = {RUNNING: False, LOOPING: False, RETURNED: True}  # the flags after an exception
-MAX_UNROLLED_NODES = 1000  # the most AST nodes that unrolling a loop may produce, which bounds compile time
 
 
 class _Unbound(Exception):
@@ -50,17 +49,14 @@ class TypedFrame(Frame):
         self.b, self.arrays, self.options = library.b, library.arrays, options
         self._loops = 0  # the number of enclosing loops
         self._read_unset = False  # whether the loop's body has read a variable that may be unassigned
-        # In library code, errors name the caller's line.
-        self._is_library_code = function.__globals__ is vars(numpy_loops)
+        # Library code implements a NumPy function. Its errors name the caller's line.
+        self._is_library_code = function.__module__ in (numpy_loops.__name__, linalg_loops.__name__)
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        materialized = self.arrays.materialized
-        arguments, options = (
-            [*map(materialized, arguments)],
-            {name: materialized(x) for name, x in options.items()},
-        )
+        arguments = [*map(self.arrays.materialized, arguments)]
+        options = {name: self.arrays.materialized(x) for name, x in options.items()}
         self.arrays.materialize_pending()
-        return self.call_with(self._bound(arguments, options))
+        return self.call_with(self._bind(arguments, options))
 
     def call_with(self, variables: dict[str, Any]) -> Any:
         for k, (name, x) in enumerate(variables.items()):
@@ -73,7 +69,7 @@ class TypedFrame(Frame):
         result = self.variables.get(RESULT)
         if self.variables[RUNNING] is not False and result is not None:
             self._require(self.variables[RETURNED], TypeError, "the function ended without returning a value")
-        for conflict in _conflicts(result):
+        for conflict in conflicts_in(result):
             raise self.source.error(self.source.body[-1], f"the result is {conflict.kinds}")
         return result
 
@@ -86,10 +82,10 @@ class TypedFrame(Frame):
             function, values = self._visit(node.func), [*map(self._visit, node.args)]
             if function is numpy_loops.wrong_rank:
                 return function(*static((*values,)))
-            return self._inner(function, function).call(values, {})
+            return self._callee_frame(function, function).call(values, {})
         return super()._Call(node)
 
-    def _inner(self, function: types.FunctionType, given: Any) -> Frame:
+    def _callee_frame(self, function: types.FunctionType, given: Any) -> Frame:
         return TypedFrame(function, self.numbers, self.options | options_of(given), self.depth + 1)
 
     def _captured(self, key: Hashable, read: Callable[[], Any]) -> Any:
@@ -119,7 +115,7 @@ class TypedFrame(Frame):
         for block, action in zip(blocks, (then, otherwise), strict=True):
             with b.within(block):
                 self.variables = dict(before)
-                sides.append((self._side(action), self.variables))
+                sides.append((self._interpret_side(action), self.variables))
         names = [*(sides[0][1] | sides[1][1])]
         ends = [(value, *(_at_end(own, name) for name in names)) for value, own in sides]
         template = merging.unified(ends[0], ends[1], blocks[0].holds)
@@ -127,12 +123,12 @@ class TypedFrame(Frame):
             with b.within(block):
                 block.results = merging.contents(b, template, end)
         value, *found = merging.filled(template, iter(b.emit_if(condition, blocks)))
-        self._set(dict(zip(names, found, strict=True)))
-        for conflict in _conflicts(value):
+        self._set_variables(dict(zip(names, found, strict=True)))
+        for conflict in conflicts_in(value):
             raise TypeError(f"this is {conflict.kinds}")
         return value
 
-    def _side(self, action: Callable[[], Any]) -> Any:
+    def _interpret_side(self, action: Callable[[], Any]) -> Any:
         """Interpret one side of a branch. A read of an unassigned variable there becomes a run-time error."""
         try:
             return self.arrays.materialized(action())
@@ -143,7 +139,7 @@ class TypedFrame(Frame):
             self.variables |= _RAISED
             return ANYTHING
 
-    def _set(self, variables: dict[str, Any]) -> None:
+    def _set_variables(self, variables: dict[str, Any]) -> None:
         self.variables = {name: x for name, x in variables.items() if x is not ANYTHING}
         self.variables |= {flag: self.numbers.truth(variables[flag]) for flag in _FLAGS}
 
@@ -169,7 +165,7 @@ class TypedFrame(Frame):
     # Loops
 
     def _loop(self, first: Any, test: Callable[[], Any], iterate: Callable[[], None], node: ast.stmt) -> None:
-        self._repeat(self.b.select(constant(first), ENDLESS, 0), False, test, lambda _: iterate(), node)
+        self._emit_loop(self.b.select(constant(first), ENDLESS, 0), False, test, lambda _: iterate(), node)
 
     def _For(self, node: ast.For) -> None:
         items = self.numbers.items(self._visit(node.iter))
@@ -180,7 +176,7 @@ class TypedFrame(Frame):
         if isinstance(items, Items):
             is_parallel = items.is_parallel and self.options["parallel"] and self.arrays.counter is None
             item = items.item
-            self._repeat(
+            self._emit_loop(
                 items.count, is_parallel, lambda: True, lambda k: self._iteration(node, item(k)), node
             )
         elif len(items) > MAX_UNROLLED_ITEMS:
@@ -190,7 +186,7 @@ class TypedFrame(Frame):
                 self._if_running(functools.partial(lambda read: self._iteration(node, read()), read), LOOPING)
         self._after_loop(node, False)
 
-    def _repeat(
+    def _emit_loop(
         self,
         count: Value,
         is_parallel: bool,
@@ -205,7 +201,8 @@ class TypedFrame(Frame):
         """
         b, before, outer, read_unset = self.b, self.variables, self.arrays.counter, self._read_unset
         before.pop(RESULT, None)
-        templates = {name: _likely_template(before[name]) for name in _assigned(node, before)}
+        rebound = syntax.rebound_names(node, {name for name, x in before.items() if isinstance(x, ArrayView)})
+        templates = {name: merging.likely_template(before[name]) for name in rebound if name in before}
         while True:
             loop = LoopBuilder(b, count, LoopInfo(is_library_code=self._is_library_code))
             if is_parallel:
@@ -219,7 +216,7 @@ class TypedFrame(Frame):
                     carried = merging.filled((*templates.values(),), map(loop.carry, initials))
                     self.variables = before | dict(zip(templates, carried, strict=True))
                     for name in () if self._is_library_code else templates:
-                        _name(self.variables[name], name)
+                        _name_value(self.variables[name], name)
                     iterate(loop.counter)
                     continues = self._branch(self.variables[LOOPING], test, lambda: False)
             finally:
@@ -233,11 +230,7 @@ class TypedFrame(Frame):
             settled |= {
                 name: x
                 for name, x in late.items()
-                if isinstance(x, MaybeUnset)
-                and (
-                    self._read_unset
-                    or (isinstance(after[name], MaybeUnset) and self._is_read_outside(name, node))
-                )
+                if isinstance(x, MaybeUnset) and self._outlives_iteration(name, after[name], node)
             }
             if settled == templates:
                 break
@@ -252,18 +245,13 @@ class TypedFrame(Frame):
         finals = merging.filled(
             (*templates.values(),), iter(loop.close(constant(self.numbers.truth(continues)), updates)[1:])
         )
-        self._set(before | dict(zip(templates, finals, strict=True)))
+        self._set_variables(before | dict(zip(templates, finals, strict=True)))
 
-    def _is_read_outside(self, name: str, loop: ast.stmt) -> bool:
-        """Return whether `name` is read outside `loop`. If so, an iteration that skips it must keep it."""
-        inside = set(ast.walk(loop))
-        reads = (
-            x for part in self.source.body for x in ast.walk(part) if isinstance(x, ast.Name) and x.id == name
+    def _outlives_iteration(self, name: str, value: Any, loop: ast.stmt) -> bool:
+        """Return whether a later iteration may read this variable, or may skip it and so must keep it."""
+        return self._read_unset or (
+            isinstance(value, MaybeUnset) and syntax.is_read_outside(name, loop, self.source.body)
         )
-        return any(x not in inside and (type(x.ctx) is ast.Load or x in self._updated()) for x in reads)
-
-    def _updated(self) -> set[ast.expr]:
-        return {x.target for part in self.source.body for x in ast.walk(part) if isinstance(x, ast.AugAssign)}
 
     # Variables
 
@@ -278,12 +266,12 @@ class TypedFrame(Frame):
                 raise _Unbound(self.source.error(node, f"`{name}` has no value here"), name)
             self._require(found.is_set, UnboundLocalError, f"`{name}` has no value here")
             found = found.value
-        for conflict in _conflicts(found):
+        for conflict in conflicts_in(found):
             raise TypeError(f"`{name}` is {conflict.kinds}; give each a name of its own")
         return found
 
     def _Assign(self, node: ast.Assign) -> None:
-        """Only a single subscript target can take a lazy expression, as no other write comes between."""
+        """An expression stays lazy only if its one target is a subscript, as then no write comes between."""
         value = self._visit(node.value)
         if len(node.targets) > 1 or not isinstance(node.targets[0], ast.Subscript):
             value = self.arrays.materialized(value)
@@ -305,7 +293,7 @@ class TypedFrame(Frame):
             self.arrays.require(self.b.equal(size, count), f"cannot unpack {{}} values into {count}", size)
             value = tuple(self.numbers.item(value, k) for k in range(count))
         elif isinstance(target, ast.Name) and not self._is_library_code:
-            _name(value, target.id)
+            _name_value(value, target.id)
         return super()._assign(target, value)
 
     def _operand(self, value: Any) -> Any:
@@ -314,7 +302,7 @@ class TypedFrame(Frame):
     def _selection(self, target: ast.Subscript) -> Any:
         if not isinstance(owner := self.arrays.materialized(self._visit(target.value)), ArrayView):
             raise TypeError("only an array's items can be assigned; make it one with np.array")
-        return self.numbers.indexing.selected(owner, self._visit(target.slice))
+        return self.numbers.indexing.subscript(owner, self._visit(target.slice))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         indexing, target = self.numbers.indexing, node.target
@@ -388,59 +376,14 @@ def _at_end(variables: dict[str, Any], name: str) -> Any:
     return ANYTHING if variables[RETURNED] is True else variables.get(name, UNSET)
 
 
-def _likely_template(x: Any) -> Any:
-    """Guess the template of a variable that a loop assigns.
-
-    A right guess saves a second pass over the body.
-    """
-    if isinstance(x, ArrayView):
-        return dataclasses.replace(x, buffer=merging.slot_for(x.buffer))  # type: ignore[arg-type]
-    if isinstance(x, MaybeUnset):
-        return MaybeUnset(_likely_template(x.value), _likely_template(x.is_set))
-    return merging.slot_for(number(x)) if isinstance(x, Value | bool | int | float) else x
-
-
-def _assigned(node: ast.stmt, variables: dict[str, Any]) -> list[str]:
-    """Return the `variables` that `node` rebinds.
-
-    An operator such as `+=` updates an array without rebinding it.
-    """
-    updated = {x.target for x in ast.walk(node) if isinstance(x, ast.AugAssign)}
-    names = [
-        x
-        for x in ast.walk(node)
-        if isinstance(x, ast.Name) and type(x.ctx) is ast.Store and x.id in variables
-    ]
-    return [
-        *dict.fromkeys(x.id for x in names if not (x in updated and isinstance(variables[x.id], ArrayView)))
-    ]
-
-
-def _conflicts(x: Any) -> list[Conflict]:
-    if isinstance(x, tuple):
-        return [y for part in x for y in _conflicts(part)]
-    return [x] if isinstance(x, Conflict) else []
-
-
-def _is_short(node: ast.For, items: Items) -> bool:
-    """Return whether to unroll a loop, such as one over three coordinates.
-
-    A call could hide much more code.
-    """
+def _is_short(loop: ast.For, items: Items) -> bool:
+    """Return whether to unroll a loop, such as one over three coordinates."""
     if items.count.constant is None or items.count.constant > MAX_UNROLLED or items.is_parallel:
         return False
-    parts = [x for statement in node.body for x in ast.walk(statement)]
-    if interpreter.breaks(node.body) or any(isinstance(x, ast.While) for x in parts):
-        return False
-    calls = {x.func.id for x in parts if isinstance(x, ast.Call) and isinstance(x.func, ast.Name)}
-    loops = sum(isinstance(x, ast.For) for x in parts)
-    return (
-        calls <= {"abs", "len", "max", "min", "range"}
-        and len(parts) * MAX_UNROLLED ** (loops + 1) <= MAX_UNROLLED_NODES
-    )
+    return syntax.is_cheap_to_unroll(loop, MAX_UNROLLED)
 
 
-def _name(value: Any, name: str) -> None:
+def _name_value(value: Any, name: str) -> None:
     """Name an IR value after its variable, for error messages and for the generated source."""
     value = value.buffer if isinstance(value, ArrayView) else value
     if isinstance(value, Value) and value.block is not None:

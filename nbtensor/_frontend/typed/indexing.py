@@ -38,8 +38,10 @@ class Indexing:
         failure = self.arrays.failure(IndexError, "index {} is out of bounds for an axis of size {}")
         return self.b.index(self.arrays.integer(index), size, failure if self._checks else WRAP)
 
-    def selected(self, x: ArrayView, key: Any) -> Subscript:
-        items = self._expanded(x, [*map(self.arrays.materialized, key if isinstance(key, tuple) else [key])])
+    def subscript(self, x: ArrayView, key: Any) -> Subscript:
+        items = self._expand_key(
+            x, [*map(self.arrays.materialized, key if isinstance(key, tuple) else [key])]
+        )
         axes, offset, owners = iter(enumerate(zip(x.shape, x.strides, strict=True))), x.offset, x.owners
         shape, strides, index_arrays = [], [], list[Any]()
         first, is_contiguous = 0, x.is_contiguous
@@ -62,18 +64,16 @@ class Indexing:
                 if dtype_of(item) == bool_:
                     raise TypeError("an index cannot be a bool; convert it with int()")
                 owners |= self.arrays.owners(x, axis, self.arrays.integer(item))
-                offset, is_contiguous = (
-                    offset + self.position(item, size) * stride,
-                    is_contiguous and is_leading,
-                )
+                offset = offset + self.position(item, size) * stride
+                is_contiguous = is_contiguous and is_leading
                 continue
             shape.append(size)
             strides.append(stride)
         return Subscript(
-            x.viewed(shape, strides, is_contiguous, offset=offset, owners=owners), first, index_arrays
+            x.with_layout(shape, strides, is_contiguous, offset=offset, owners=owners), first, index_arrays
         )
 
-    def _expanded(self, x: ArrayView, items: list[Any]) -> list[Any]:
+    def _expand_key(self, x: ArrayView, items: list[Any]) -> list[Any]:
         """Return the subscript with the ellipsis expanded, and with index arrays in place of masks."""
         widths = [len(y.shape) if _is_mask(y) else int(y is not None and y is not ...) for y in items]
         if sum(widths) > len(x.shape):
@@ -130,11 +130,8 @@ class Indexing:
         """Return the shape of an advanced indexing result, and the map from its indices to the view's."""
         view, axis, index_arrays = selection
         shape = self.arrays.broadcast([x.shape for x in index_arrays])
-        parts, stop, location = (
-            [self.arrays.broadcast_to(x, shape) for x in index_arrays],
-            axis + len(shape),
-            self.b.location,
-        )
+        parts = [self.arrays.broadcast_to(x, shape) for x in index_arrays]
+        stop, location = axis + len(shape), self.b.location  # an index error names the subscript's line
 
         def indices(at: Dims) -> Dims:
             outer, self.b.location = self.b.location, location

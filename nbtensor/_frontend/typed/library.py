@@ -21,10 +21,10 @@ from nbtensor._frontend.typed.arrays import (
     ArrayView,
     dtype_of,
     number,
-    rebuilt,
     shape_of,
     size_of,
     static,
+    tuple_like,
 )
 from nbtensor._frontend.typed.indexing import Indexing, range_length
 from nbtensor._frontend.typed.numpy_functions import NumPy, supported_dtype
@@ -55,7 +55,7 @@ class BoundMethod:
 class Library:
     """Dispatches operators and calls. The method `_builtin_name` implements Python's built-in `name`.
 
-    `captured` returns the symbolic value of a Python object, and `inlined` inlines a function of
+    `captured` returns the symbolic value of a Python object, and `inline` inlines a function of
     `numpy_loops`.
     """
 
@@ -64,12 +64,12 @@ class Library:
         arrays: ArrayBuilder,
         checks: bool,
         captured: Callable[[Hashable, Callable[[], Any]], Any],
-        inlined: Callable[..., Any],
+        inline: Callable[..., Any],
     ) -> None:
         self.b, self.arrays, self.captured = arrays.b, arrays, captured
         self.arithmetic = Arithmetic(arrays)
         self.indexing = Indexing(arrays, checks, lambda mask: self.numpy.call("nonzero", [mask], {}))
-        self.numpy = NumPy(arrays, self.arithmetic, self.indexing, inlined)
+        self.numpy = NumPy(arrays, self.arithmetic, self.indexing, inline)
         self.array = self.numpy.array
 
     def truth(self, x: Any) -> Any:
@@ -144,7 +144,7 @@ class Library:
 
     def item(self, owner: Any, key: Any) -> Any:
         if isinstance(owner, ArrayView):
-            return self.indexing.read(self.indexing.selected(owner, key))
+            return self.indexing.read(self.indexing.subscript(owner, key))
         if isinstance(owner, NUMBERS):
             raise TypeError("a number cannot be indexed")
         if isinstance(key, slice):
@@ -153,12 +153,14 @@ class Library:
             return self.captured((id(owner), "[]", repr(key := static(key))), lambda: owner[key])
         if not isinstance(key, Value) or key.constant is not None:
             return owner[static(key)]
-        return self._picked(owner, self.indexing.position(key, number(len(owner))))
+        return self._item_at_run_time(owner, self.indexing.position(key, number(len(owner))))
 
-    def _picked(self, items: Sequence[Any], position: Value) -> Any:
+    def _item_at_run_time(self, items: Sequence[Any], position: Value) -> Any:
         """Index a tuple of numbers, or of equally long tuples, at run time with a chain of selects."""
         if all(isinstance(x, tuple) for x in items) and len({*map(len, items)}) == 1:
-            return rebuilt(items[0], [self._picked(column, position) for column in zip(*items, strict=True)])
+            return tuple_like(
+                items[0], [self._item_at_run_time(column, position) for column in zip(*items, strict=True)]
+            )
         if not all(isinstance(x, NUMBERS) for x in items):
             raise TypeError(
                 "this tuple needs a constant index; loop over the tuple itself, or stack its arrays"
@@ -181,7 +183,7 @@ class Library:
     def call(self, function: Any, values: list[Any], options: dict[str, Any]) -> Any:
         """Emit a call of a built-in, or of a function of `math`, NumPy or nbtensor.
 
-        Else return NotImplemented.
+        Return NotImplemented for any other function, and for one of those that is not supported.
         """
         if isinstance(function, BoundMethod):
             return self.numpy.method(function.name, function.owner, values, options)
@@ -199,7 +201,7 @@ class Library:
             return function(*values)
         if _is_scalar_type(function):
             (value,) = values
-            return self.numpy.converted(value, supported_dtype(function))
+            return self.numpy.cast(value, supported_dtype(function))
         if getattr(math, name, None) is function:
             return self._call_math(name, *values, **options)
         if getattr(np, name, None) is function or getattr(np.linalg, name, None) is function:
@@ -312,7 +314,7 @@ class Library:
     def _builtin_min(self, *values: Any, name: str = "min") -> Any:
         """As in Python, the first of equal values wins."""
         if len(values) == 1 and not isinstance(values[0], tuple):
-            return self._reduced("python_extreme", values[0], name)
+            return self._python_reduction("python_extreme", values[0], name)
         given = [*map(number, values[0] if len(values) == 1 else values)]
         dtype = np.result_type(*(x.dtype for x in given))
         return functools.reduce(
@@ -323,16 +325,16 @@ class Library:
         return self._builtin_min(*values, name="max")
 
     def _builtin_sum(self, items: Any, start: Any = 0) -> Any:
-        terms = items if isinstance(items, tuple) else [self._reduced("sum", items)]
+        terms = items if isinstance(items, tuple) else [self._python_reduction("sum", items)]
         return functools.reduce(functools.partial(self.operate, operator.add), terms, start)
 
     def _builtin_any(self, items: Any) -> Any:
-        return self._reduced("any", self.array(items) if isinstance(items, tuple) else items)
+        return self._python_reduction("any", self.array(items) if isinstance(items, tuple) else items)
 
     def _builtin_all(self, items: Any) -> Any:
-        return self._reduced("all", self.array(items) if isinstance(items, tuple) else items)
+        return self._python_reduction("all", self.array(items) if isinstance(items, tuple) else items)
 
-    def _reduced(self, name: str, x: Any, *rest: Any) -> Any:
+    def _python_reduction(self, name: str, x: Any, *rest: Any) -> Any:
         if len(shape_of(x)) != 1:
             raise TypeError("Python's own reductions need a tuple or a 1-d array here; use NumPy's")
         return self.numpy.call(name, [x, *rest], {})

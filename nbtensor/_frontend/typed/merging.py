@@ -7,13 +7,13 @@ the slots become results of a branch, or carried values of a loop.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nbtensor._base.dtypes import DType
-from nbtensor._frontend.typed.arrays import ArrayView, number, rebuilt
+from nbtensor._frontend.typed.arrays import ArrayView, number, tuple_like
 from nbtensor._njit.builder import ProgramBuilder
 from nbtensor._njit.program import FALSE, TRUE, ZERO, AliasSet, Value, constant
 
@@ -74,7 +74,7 @@ def unified(a: Any, b: Any, is_inside: Callable[[Value], bool]) -> Any:
             *parts, a.is_contiguous and b.is_contiguous, a.owners & b.owners, a.is_writable and b.is_writable
         )
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        return rebuilt(a, (unified(x, y, is_inside) for x, y in zip(a, b, strict=True)))
+        return tuple_like(a, (unified(x, y, is_inside) for x, y in zip(a, b, strict=True)))
     if type(a) is type(b) and isinstance(a, str | np.dtype) and a == b:
         return a
     return Conflict(f"{_kind(a)} on one path and {_kind(b)} on another")
@@ -105,7 +105,7 @@ def _mapped(x: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(x, MaybeUnset):
         value, is_set = _mapped((x.value, x.is_set), change)
         return value if is_set is TRUE else MaybeUnset(value, is_set)
-    return rebuilt(x, (_mapped(y, change) for y in x)) if isinstance(x, tuple) else change(x)
+    return tuple_like(x, (_mapped(y, change) for y in x)) if isinstance(x, tuple) else change(x)
 
 
 def contents(b: ProgramBuilder, template: Any, x: Any) -> list[Value]:
@@ -132,3 +132,22 @@ def contents(b: ProgramBuilder, template: Any, x: Any) -> list[Value]:
 def filled(template: Any, values: Iterator[Value]) -> Any:
     """Return `template` with its slots replaced by `values`."""
     return _mapped(template, lambda x: next(values) if isinstance(x, Slot) else x)
+
+
+def likely_template(x: Any) -> Any:
+    """Guess the template of a variable that a loop assigns.
+
+    A right guess saves a second pass over the body.
+    """
+    if isinstance(x, ArrayView):
+        return replace(x, buffer=slot_for(x.buffer))  # type: ignore[arg-type]
+    if isinstance(x, MaybeUnset):
+        return MaybeUnset(likely_template(x.value), likely_template(x.is_set))
+    return slot_for(number(x)) if isinstance(x, Value | bool | int | float) else x
+
+
+def conflicts_in(x: Any) -> list[Conflict]:
+    """Return `x` if it is a conflict, or the conflicts among its items if it is a tuple."""
+    if isinstance(x, tuple):
+        return [y for part in x for y in conflicts_in(part)]
+    return [x] if isinstance(x, Conflict) else []

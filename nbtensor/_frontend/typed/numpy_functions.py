@@ -1,6 +1,6 @@
 """NumPy's functions that create, view, reduce and multiply arrays.
 
-`numpy_loops` has the rest, as Python loops.
+`numpy_loops` and `linalg_loops` have the rest, as Python loops.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, float64, int64
-from nbtensor._frontend.typed import numpy_loops
+from nbtensor._frontend.typed import linalg_loops, numpy_loops
 from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
 from nbtensor._frontend.typed.arrays import (
     ARRAYS,
@@ -29,7 +29,7 @@ from nbtensor._frontend.typed.arrays import (
     static,
 )
 from nbtensor._frontend.typed.indexing import Indexing
-from nbtensor._frontend.typed.reducing import REDUCTIONS, product, reduced
+from nbtensor._frontend.typed.reducing import REDUCTIONS, emit_product, emit_reduction
 from nbtensor._njit.program import ONE, ZERO
 
 _SYNONYMS = {
@@ -39,7 +39,9 @@ _SYNONYMS = {
     "asanyarray": "asarray",
     "concat": "concatenate",
 }
-_VARIADIC_METHODS = ("reshape", "transpose")
+_VARIADIC_METHODS = ("reshape", "transpose")  # these take a tuple, or its items one by one
+_LOOPS = {name: getattr(module, name) for module in (numpy_loops, linalg_loops) for name in module.__all__}
+_LOOPS["python_extreme"] = numpy_loops.python_extreme
 
 
 def supported_dtype(given: Any) -> DType:
@@ -56,10 +58,10 @@ class NumPy:
     """The method `np_name` implements `np.name`, with the same parameters or a subset of them."""
 
     def __init__(
-        self, arrays: ArrayBuilder, arithmetic: Arithmetic, indexing: Indexing, inlined: Callable[..., Any]
+        self, arrays: ArrayBuilder, arithmetic: Arithmetic, indexing: Indexing, inline: Callable[..., Any]
     ) -> None:
         self.arrays, self.b, self._arithmetic = arrays, arrays.b, arithmetic
-        self._indexing, self._inlined = indexing, inlined
+        self._indexing, self._inlined = indexing, inline
 
     def call(self, name: str, values: Sequence[Any], options: dict[str, Any]) -> Any:
         name = _SYNONYMS.get(name, name)
@@ -72,8 +74,8 @@ class NumPy:
             except TypeError as error:
                 raise TypeError(f"np.{name} takes other arguments here: {error}") from None
             return own(*values, **options)
-        if name in (*numpy_loops.__all__, "python_extreme"):
-            return self._inlined(getattr(numpy_loops, name), values, options)
+        if name in _LOOPS:
+            return self._inline(_LOOPS[name], values, options)
         if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
             return NotImplemented
         return self._ufunc(ours, values[: ufunc.nin], *values[ufunc.nin :], **options)
@@ -112,7 +114,7 @@ class NumPy:
     def _operand(self, x: Any) -> Any:
         return self.array(x) if isinstance(x, tuple) else x
 
-    def _materialized(self, x: Any) -> ArrayView:
+    def _view_of(self, x: Any) -> ArrayView:
         if not isinstance(x := self.arrays.materialized(self._operand(x)), ArrayView):
             raise TypeError("this needs an array, but gets a number")
         return x
@@ -147,12 +149,10 @@ class NumPy:
         return self.np_full(shape, 1.0, dtype)
 
     def np_empty_like(self, prototype: Any, dtype: Any = None) -> ArrayView:
-        return self.np_empty(
-            self._materialized(prototype).shape, dtype_of(prototype) if dtype is None else dtype
-        )
+        return self.np_empty(self._view_of(prototype).shape, dtype_of(prototype) if dtype is None else dtype)
 
     def np_full_like(self, a: Any, fill_value: Any, dtype: Any = None) -> ArrayView:
-        return self.np_full(self._materialized(a).shape, fill_value, dtype_of(a) if dtype is None else dtype)
+        return self.np_full(self._view_of(a).shape, fill_value, dtype_of(a) if dtype is None else dtype)
 
     def np_zeros_like(self, a: Any, dtype: Any = None) -> ArrayView:
         return self.np_full_like(a, 0, dtype)
@@ -172,7 +172,7 @@ class NumPy:
         )
         for k, x in enumerate(parts):
             self._require_same_shape(shape_of(x), inner)
-            self._indexing.write(self._indexing.selected(out, k), x)
+            self._indexing.write(self._indexing.subscript(out, k), x)
         return out
 
     np_array = array
@@ -186,22 +186,22 @@ class NumPy:
         return a if is_ready else self.array(a, dtype)
 
     def np_ascontiguousarray(self, a: Any) -> ArrayView:
-        x = self._materialized(a)
-        return x if x.is_contiguous else self._maybe_copied(x)
+        x = self._view_of(a)
+        return x if x.is_contiguous else self._read_only_copy(x)
 
-    def _maybe_copied(self, x: ArrayView) -> ArrayView:
-        """Return a read-only copy.
+    def _read_only_copy(self, x: ArrayView) -> ArrayView:
+        """Return a copy where NumPy would return a copy or a view, depending on the strides at run time.
 
-        NumPy would return a view for some strides, and those are not known yet.
+        It is read-only, since a write to it might be meant for the original.
         """
         copy = self.arrays.copy(x)
-        return copy.viewed(copy.shape, copy.strides, True, is_writable=False)
+        return copy.with_layout(copy.shape, copy.strides, True, is_writable=False)
 
-    def converted(self, x: Any, dtype: DType) -> Any:
+    def cast(self, x: Any, dtype: DType) -> Any:
         return self.arrays.mapped(lambda y: self.b.cast(y, dtype), self._operand(x))
 
     def np_astype(self, x: Any, dtype: Any) -> Any:
-        return self.converted(x, supported_dtype(dtype))
+        return self.cast(x, supported_dtype(dtype))
 
     def np_copy(self, a: Any) -> Any:
         return self.np_astype(a, dtype_of(a))
@@ -209,7 +209,7 @@ class NumPy:
     def np_concatenate(self, arrays: tuple[Any, ...], axis: Any = 0) -> ArrayView:
         if not isinstance(arrays, tuple):
             raise TypeError("this needs a tuple of arrays")
-        parts = [*map(self._materialized, arrays)]
+        parts = [*map(self._view_of, arrays)]
         first, axis = parts[0].shape, self._axis(axis, len(parts[0].shape))
         size = sum((x.shape[axis] for x in parts), ZERO)
         out = self.np_empty((*first[:axis], size, *first[axis + 1 :]), np.result_type(*map(dtype_of, parts)))
@@ -217,7 +217,7 @@ class NumPy:
         for x in parts:
             self._require_same_shape(x.shape[:axis] + x.shape[axis + 1 :], first[:axis] + first[axis + 1 :])
             self.arrays.assign(
-                out.viewed(x.shape, out.strides, not axis, offset=start * out.strides[axis]), x
+                out.with_layout(x.shape, out.strides, not axis, offset=start * out.strides[axis]), x
             )
             start = start + x.shape[axis]
         return out
@@ -249,18 +249,18 @@ class NumPy:
         return len(self.np_shape(a))
 
     def np_atleast_1d(self, x: Any) -> ArrayView:
-        return self._materialized(x if isinstance(x, (*ARRAYS, tuple)) else (x,))
+        return self._view_of(x if isinstance(x, (*ARRAYS, tuple)) else (x,))
 
     def np_atleast_2d(self, x: Any) -> ArrayView:
         x = self.np_atleast_1d(x)
         return x if len(x.shape) > 1 else self.np_expand_dims(x, 0)
 
     def np_expand_dims(self, a: Any, axis: Any) -> ArrayView:
-        x = self._materialized(a)
-        return self._indexing.selected(x, (*[slice(None)] * self._axis(axis, len(x.shape) + 1), None)).view
+        x = self._view_of(a)
+        return self._indexing.subscript(x, (*[slice(None)] * self._axis(axis, len(x.shape) + 1), None)).view
 
     def np_transpose(self, a: Any, axes: Any = None) -> ArrayView:
-        x = self._materialized(a)
+        x = self._view_of(a)
         rank = len(x.shape)
         order = (
             range(rank)[::-1]
@@ -269,7 +269,7 @@ class NumPy:
         )
         if sorted(order) != [*range(rank)]:
             raise ValueError(f"the axes must name each of the array's {rank} once")
-        return x.viewed(
+        return x.with_layout(
             [x.shape[k] for k in order],
             [x.strides[k] for k in order],
             x.is_contiguous and [*order] == sorted(order),
@@ -282,10 +282,12 @@ class NumPy:
         return self.np_transpose(a, tuple(order))
 
     def np_flip(self, m: Any, axis: Any = None) -> ArrayView:
-        x = self._materialized(m)
+        x = self._view_of(m)
         axes = range(len(x.shape)) if axis is None else [self._axis(axis, len(x.shape))]
         offset = sum(((x.shape[k] - 1) * x.strides[k] for k in axes), x.offset)
-        return x.viewed(x.shape, [0 - n if k in axes else n for k, n in enumerate(x.strides)], offset=offset)
+        return x.with_layout(
+            x.shape, [0 - n if k in axes else n for k, n in enumerate(x.strides)], offset=offset
+        )
 
     def np_flipud(self, m: Any) -> ArrayView:
         return self.np_flip(m, 0)
@@ -295,10 +297,10 @@ class NumPy:
 
     def np_ravel(self, a: Any) -> ArrayView:
         x = self.np_ascontiguousarray(a)
-        return x.viewed([size_of(x.shape)], [ONE], True)
+        return x.with_layout([size_of(x.shape)], [ONE], True)
 
     def np_reshape(self, a: Any, shape: Any) -> ArrayView:
-        x = self._materialized(a)
+        x = self._view_of(a)
         x = x if len(x.shape) == 1 else self.np_ravel(x)
         (size,), (stride,) = x.shape, x.strides
         given = [*map(self.arrays.integer, shape if isinstance(shape, tuple) else [shape])]
@@ -313,7 +315,7 @@ class NumPy:
         self.arrays.require(
             self.b.equal(total, size), "cannot reshape {} elements into {}", size, size_of(sizes)
         )
-        return x.viewed(
+        return x.with_layout(
             sizes, [n * stride for n in ArrayView.contiguous(x.buffer, sizes).strides], x.is_contiguous
         )
 
@@ -334,7 +336,7 @@ class NumPy:
         for name, bound in (("maximum", a_min), ("minimum", a_max)):
             if bound is not None:
                 is_weak = dtype_of(a).kind == "f" and not isinstance(bound, ARRAYS)
-                a = self._arithmetic.ufunc(name, a, self.converted(bound, dtype_of(a)) if is_weak else bound)
+                a = self._arithmetic.ufunc(name, a, self.cast(bound, dtype_of(a)) if is_weak else bound)
         return a
 
     def np_round(self, a: Any, decimals: Any = 0) -> Any:
@@ -342,9 +344,7 @@ class NumPy:
         if not digits or (dtype_of(a).kind != "f" and digits > 0):
             return ufunc("round", a)
         scale = dtype_of(a).type(10.0**digits) if dtype_of(a).kind == "f" else 10.0**digits
-        return self.converted(
-            ufunc("divide", ufunc("round", ufunc("multiply", a, scale)), scale), dtype_of(a)
-        )
+        return self.cast(ufunc("divide", ufunc("round", ufunc("multiply", a, scale)), scale), dtype_of(a))
 
     def _reduce(
         self, name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
@@ -355,16 +355,16 @@ class NumPy:
             axis = tuple(range(rank))
         named = axis if isinstance(axis, tuple) else [axis]
         axes = sorted({self._axis(k, rank) for k in named})
-        found = reduced(self.arrays, name, x, axes)
+        found = emit_reduction(self.arrays, name, x, axes)
         kept = tuple(ONE if k in axes else size for k, size in enumerate(shape_of(x)))
         return self.np_reshape(self.np_atleast_1d(found), kept) if static(keepdims) else found
 
     def np_matmul(self, a: Any, b: Any, out: Any = None) -> Any:
-        operands = [self._materialized(a), self._materialized(b)]
+        operands = [self._view_of(a), self._view_of(b)]
         dtype = common_type(*operands)
         if max(len(x.shape) for x in operands) > 2:
             raise TypeError("a product takes vectors and matrices; loop over any further axes")
-        found = product(
+        found = emit_product(
             self.arrays, *(x if x.dtype == dtype else self.arrays.copy(x, dtype) for x in operands)
         )
         return found if out is None else self._into(out, found)

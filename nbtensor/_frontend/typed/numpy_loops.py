@@ -1,6 +1,7 @@
 """NumPy functions that are written as Python loops.
 
-They never run as Python, but are inlined like a user's.
+They never run as Python. The front end inlines them as it does a user's functions, so they need no derivative
+rules. `linalg_loops` has those of `np.linalg`.
 """
 
 # mypy: ignore-errors
@@ -11,19 +12,18 @@ import math
 import numpy as np
 
 __all__ = [
-    "append", "arange", "argmax", "argmin", "argsort", "average", "bincount", "cholesky", "corrcoef",
-    "count_nonzero", "cov", "cross", "cumprod", "cumsum", "det", "diag", "diff", "eye", "fill_diagonal",
-    "flatnonzero", "histogram", "identity", "inner", "interp", "inv", "isclose", "linspace", "median",
-    "nonzero", "norm", "outer", "ptp", "repeat", "roll", "searchsorted", "slogdet", "solve", "sort", "std",
-    "take", "trace", "tril", "triu", "var", "vdot",
+    "append", "arange", "argmax", "argmin", "argsort", "average", "bincount", "corrcoef", "count_nonzero",
+    "cov", "cross", "cumprod", "cumsum", "diag", "diff", "eye", "fill_diagonal", "flatnonzero", "histogram",
+    "identity", "inner", "interp", "isclose", "linspace", "median", "nonzero", "outer", "ptp", "repeat",
+    "roll", "searchsorted", "sort", "std", "take", "trace", "tril", "triu", "var", "vdot",
 ]  # fmt: skip
 
 
-def _floats(a):
+def as_floats(a):
     return a if a.dtype.kind == "f" else a.astype(np.float64)
 
 
-def _require_rank(a, rank):
+def require_rank(a, rank):
     """The rank is a constant, so `wrong_rank` is reached, at compile time, only if the rank is wrong."""
     if a.ndim != rank:
         wrong_rank(rank, a.ndim)
@@ -75,7 +75,7 @@ def diag(v, k=0):
         for i in range(len(v)):
             out[row + i, column + i] = v[i]
         return out
-    _require_rank(v, 2)
+    require_rank(v, 2)
     out = np.empty(max(min(v.shape[0] - row, v.shape[1] - column), 0), v.dtype)
     for i in range(len(out)):
         out[i] = v[row + i, column + i]
@@ -83,14 +83,14 @@ def diag(v, k=0):
 
 
 def fill_diagonal(a, val):
-    _require_rank(a, 2)
+    require_rank(a, 2)
     values = np.atleast_1d(val).flatten()
     for i in range(min(a.shape)):
         a[i, i] = values[i % len(values)]
 
 
 def triu(m, k=0):
-    _require_rank(m, 2)
+    require_rank(m, 2)
     out = m.copy()
     for i in range(len(m)):
         out[i, : max(i + k, 0)] = 0
@@ -98,7 +98,7 @@ def triu(m, k=0):
 
 
 def tril(m, k=0):
-    _require_rank(m, 2)
+    require_rank(m, 2)
     out = m.copy()
     for i in range(len(m)):
         out[i, max(i + k + 1, 0) :] = 0
@@ -149,7 +149,7 @@ def nonzero(a):
     return found, *indices
 
 
-def _best(flat, sign):
+def _arg_extreme(flat, sign):
     if len(flat) == 0:
         raise ValueError("an empty array has no argmin or argmax")
     best, value = 0, flat[0]
@@ -162,11 +162,11 @@ def _best(flat, sign):
 
 
 def argmax(a):
-    return _best(a.ravel(), 1)
+    return _arg_extreme(a.ravel(), 1)
 
 
 def argmin(a):
-    return _best(a.ravel(), -1)
+    return _arg_extreme(a.ravel(), -1)
 
 
 def python_extreme(a, which):
@@ -179,14 +179,14 @@ def python_extreme(a, which):
     return found
 
 
-def _before(x, y):
+def _sorts_before(x, y):
     """The sort order, in which NaN comes last."""
     return (x < y) | ((y != y) & (x == x))
 
 
 def argsort(a, kind=None):
     """A stable merge sort."""
-    _require_rank(a, 1)
+    require_rank(a, 1)
     n, width = len(a), 1
     keys, order, next_keys, next_order = a.copy(), np.arange(n), np.empty_like(a), np.empty(n, np.int64)
     while width < n:
@@ -195,7 +195,7 @@ def argsort(a, kind=None):
             i, j = start, middle
             for k in range(start, stop):
                 x, y = keys[min(j, stop - 1)], keys[min(i, middle - 1)]
-                is_right = (i == middle) | ((j < stop) & _before(x, y))  # branchless
+                is_right = (i == middle) | ((j < stop) & _sorts_before(x, y))  # branchless
                 source = j if is_right else i
                 next_keys[k], next_order[k] = keys[source], order[source]
                 i, j = i + 1 - is_right, j + is_right
@@ -211,7 +211,7 @@ def _insertion_point(a, x, is_right):
     low, high = 0, len(a)
     while low < high:
         middle = (low + high) >> 1
-        if not _before(x, a[middle]) if is_right else _before(a[middle], x):
+        if not _sorts_before(x, a[middle]) if is_right else _sorts_before(a[middle], x):
             low = middle + 1
         else:
             high = middle
@@ -219,7 +219,7 @@ def _insertion_point(a, x, is_right):
 
 
 def searchsorted(a, v, side="left"):
-    _require_rank(a, 1)
+    require_rank(a, 1)
     if side not in ("left", "right"):
         raise ValueError("side must be 'left' or 'right'")
     if np.ndim(v) == 0:
@@ -230,7 +230,7 @@ def searchsorted(a, v, side="left"):
     return out.reshape(v.shape)
 
 
-def _interpolated(x, xp, fp):
+def _interpolate(x, xp, fp):
     k = _insertion_point(xp, x, True)
     if x != x:
         return np.float64(x)
@@ -245,17 +245,17 @@ def interp(x, xp, fp):
     if len(xp) != len(fp) or len(xp) == 0:
         raise ValueError("xp and fp must have one length, which is not 0")
     if np.ndim(x) == 0:
-        return _interpolated(x, xp, fp)
+        return _interpolate(x, xp, fp)
     flat, out = x.ravel(), np.empty(x.size)
     for k in range(len(flat)):
-        out[k] = _interpolated(flat[k], xp, fp)
+        out[k] = _interpolate(flat[k], xp, fp)
     return out.reshape(x.shape)
 
 
 # Statistics
 
 
-def _running(flat, multiplies):
+def _accumulate(flat, multiplies):
     total = flat[:0].prod() if multiplies else flat[:0].sum()
     out = np.empty(len(flat), total.dtype)
     for k in range(len(flat)):
@@ -264,11 +264,11 @@ def _running(flat, multiplies):
 
 
 def cumsum(a):
-    return _running(a.ravel(), False)
+    return _accumulate(a.ravel(), False)
 
 
 def cumprod(a):
-    return _running(a.ravel(), True)
+    return _accumulate(a.ravel(), True)
 
 
 def diff(a):
@@ -295,7 +295,7 @@ def average(a, *, weights=None):
     return np.sum(a * weights) / np.sum(weights)
 
 
-def _select(keys, order, rank):
+def _quickselect(keys, order, rank):
     """Hoare's quickselect: partition `keys`, and `order` with them, around the key of this rank."""
     low, high = 0, len(keys) - 1
     while low < high:
@@ -312,11 +312,11 @@ def _select(keys, order, rank):
 
 
 def median(a):
-    flat = _floats(a).ravel()
+    flat = as_floats(a).ravel()
     if len(flat) == 0 or np.isnan(flat).any():
         return flat.dtype.type(np.nan)
     keys, order, middle = flat.copy(), np.arange(len(flat)), len(flat) // 2
-    _select(keys, order, middle)
+    _quickselect(keys, order, middle)
     upper = flat[order[middle]]
     return upper if len(flat) % 2 else (flat[order[keys[:middle].argmax()]] + upper) / flat.dtype.type(2)
 
@@ -329,14 +329,14 @@ def cov(m):
 
 
 def corrcoef(x):
-    _require_rank(x, 2)
+    require_rank(x, 2)
     found = np.cov(x)
     scale = np.sqrt(np.diag(found))
     return found / scale / scale[:, None]
 
 
 def bincount(x, weights=None, minlength=0):
-    _require_rank(x, 1)
+    require_rank(x, 1)
     if np.any(x < 0) or (weights is not None and len(weights) != len(x)):
         raise ValueError("bincount needs integers that are not negative, and a weight for each")
     out = np.zeros(max(x.max() + 1 if len(x) else 0, minlength), np.int64 if weights is None else np.float64)
@@ -367,7 +367,7 @@ def isclose(a, b, rtol=1e-05, atol=1e-08):
     return (a == b) | ((np.abs(a * 1.0 - b) <= atol + rtol * np.abs(b)) & np.isfinite(b))
 
 
-# Linear algebra
+# Products
 
 
 def outer(a, b):
@@ -383,7 +383,7 @@ def vdot(a, b):
 
 
 def trace(a, offset=0):
-    _require_rank(a, 2)
+    require_rank(a, 2)
     return np.diag(a, offset).sum()
 
 
@@ -396,91 +396,3 @@ def cross(a, b):
         a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0],
     )
     return np.array(parts) if np.ndim(parts[0]) == 0 else np.stack(parts, -1)
-
-
-def norm(x, ord=None, axis=None):
-    """The elements are scaled before they are squared, so the squares neither overflow nor underflow."""
-    size = np.abs(_floats(x))
-    if ord is not None and axis is None:
-        _require_rank(x, 1)
-    if ord is None or ord == 2:
-        largest = np.max(size, axis, keepdims=True) if size.size else np.sum(size, axis, keepdims=True)
-        scale = np.exp2(
-            np.floor(np.log2(np.where((largest > 0) & (largest < np.inf), largest, size.dtype.type(1))))
-        )
-        total = np.sum((size / scale) ** 2, axis)
-        root = np.where(total == 0, total, np.sqrt(total))
-        return root * (scale.item() if np.ndim(total) == 0 else scale.reshape(total.shape))
-    if abs(ord) == np.inf:
-        return size.max(axis) if ord > 0 else size.min(axis)
-    if ord == 0:
-        return np.sum((size != 0).astype(size.dtype), axis)
-    return (np.sum(size**ord, axis) ** (1 / ord)).astype(size.dtype)
-
-
-def _square(a):
-    _require_rank(a, 2)
-    if a.shape[0] != a.shape[1]:
-        raise np.linalg.LinAlgError("the matrix must be square")
-    return _floats(a).copy()
-
-
-def cholesky(a):
-    """Only the lower triangle of `a` is read."""
-    low = _square(a)
-    for i in range(len(low)):
-        for j in range(i):
-            low[i, j] = (low[i, j] - low[i, :j] @ low[j, :j]) / low[j, j]
-        pivot = low[i, i] - low[i, :i] @ low[i, :i]
-        if not pivot > 0:
-            raise np.linalg.LinAlgError("the matrix is not positive definite")
-        low[i, i], low[i, i + 1 :] = np.sqrt(pivot), 0
-    return low
-
-
-def _factored(a):
-    """LU with partial pivoting. Return L and U in one matrix, the row permutation, and its sign."""
-    lu, order, sign = _square(a), np.arange(len(a)), 1
-    for k in range(len(lu)):
-        for i in range(k, len(lu)):
-            lu[i, k] -= lu[i, :k] @ lu[:k, k]
-        best = k + np.argmax(np.abs(lu[k:, k]))
-        if best != k:
-            for j in range(len(lu)):
-                lu[k, j], lu[best, j] = lu[best, j], lu[k, j]
-            order[k], order[best], sign = order[best], order[k], -sign
-        for j in range(k + 1, len(lu)):
-            lu[k, j] -= lu[k, :k] @ lu[:k, j]
-            if lu[k, k] != 0:
-                lu[j, k] /= lu[k, k]
-    return lu, order, sign
-
-
-def solve(a, b):
-    lu, order, _ = _factored(a)
-    if len(b) != len(lu):
-        raise ValueError("the right side must have a row for each of the matrix")
-    x = b[order].astype((lu[:0, :0].sum() + _floats(b)[:0].sum()).dtype)
-    for i in range(len(lu)):
-        if lu[i, i] == 0:
-            raise np.linalg.LinAlgError("the matrix is singular")
-        x[i] -= lu[i, :i] @ x[:i]
-    for i in range(len(lu) - 1, -1, -1):
-        x[i] = (x[i] - lu[i, i + 1 :] @ x[i + 1 :]) / lu[i, i]
-    return x
-
-
-def inv(a):
-    return np.linalg.solve(a, np.eye(len(a), dtype=_floats(a).dtype))
-
-
-def det(a):
-    """The derivative at a singular matrix does not follow from the pivots, so the `sqrt` makes it NaN."""
-    lu, _, sign = _factored(a)
-    found = np.diag(lu).prod()
-    return lu.dtype.type(sign * found + (np.sqrt(found) if found == 0 else 0))
-
-
-def slogdet(a):
-    lu, _, sign = _factored(a)
-    return lu.dtype.type(sign * np.sign(np.diag(lu)).prod()), np.log(np.abs(np.diag(lu))).sum()

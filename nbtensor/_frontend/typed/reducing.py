@@ -27,7 +27,7 @@ REDUCTIONS: dict[str, Any] = {
 }  # fmt: skip
 
 
-def reduced(arrays: ArrayBuilder, name: str, x: Any, axes: Sequence[int]) -> Any:
+def emit_reduction(arrays: ArrayBuilder, name: str, x: Any, axes: Sequence[int]) -> Any:
     """Emit the reduction `name` of `x` over `axes`. Floats are summed in float64."""
     b, x, shape, combiner = arrays.b, arrays.consume(x), shape_of(x), REDUCTIONS[name]
     if name in ("any", "all"):
@@ -76,7 +76,7 @@ def reduced(arrays: ArrayBuilder, name: str, x: Any, axes: Sequence[int]) -> Any
     return totals if working == dtype and name != "mean" else arrays.mapped(finished, totals)
 
 
-def product(arrays: ArrayBuilder, x: ArrayView, y: ArrayView) -> Any:
+def emit_product(arrays: ArrayBuilder, x: ArrayView, y: ArrayView) -> Any:
     """Emit `x @ y` for vectors and matrices of one dtype.
 
     Tiny, integer and GPU products are plain loops. So are those in a parallel loop, where BLAS's threads

@@ -15,7 +15,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import bool_, float64, int64
 from nbtensor._core.state import TensorState
-from nbtensor._frontend.typed.arrays import ArrayBuilder, ArrayView, rebuilt, size_of
+from nbtensor._frontend.typed.arrays import ArrayBuilder, ArrayView, size_of, tuple_like
 from nbtensor._frontend.typed.numpy_functions import supported_dtype
 from nbtensor._njit.program import ZERO, AliasSet, LoopProgram, Value
 
@@ -115,7 +115,7 @@ class Parameters:
         if kind[0] == FIXED:
             return kind[1].value if isinstance(kind[1], ByIdentity) else kind[1]
         if kind[0] == TUPLE:
-            return rebuilt(kind[1], [self.value_of(part, name) for part in kind[3:]])
+            return tuple_like(kind[1], [self.value_of(part, name) for part in kind[3:]])
         dtype = supported_dtype(kind[1])
         if kind[0] == NUMBER:
             return self._number(dtype, name)
@@ -138,13 +138,14 @@ class Parameters:
     def captured(self, key: Hashable, read: Callable[[], Any]) -> Any:
         if key not in self._captured:
             kind = type_of(value := read(), [], [], True)
-            self.captures.append(Capture(read, kind, value if kind[0] == FIXED else ByIdentity))
+            last = value if kind[0] == FIXED else object()  # any other must be checked at each call
+            self.captures.append(Capture(read, kind, last))
             name = key[-1] if isinstance(key, tuple) and isinstance(key[-1], str) else "captured"
             self._captured[key] = self.value_of(kind, name)
         return self._captured[key]
 
 
-def still_hold(captures: Sequence[Capture], arrays: list[Any], numbers: list[Any]) -> bool:
+def captures_are_valid(captures: Sequence[Capture], arrays: list[Any], numbers: list[Any]) -> bool:
     """Return whether each capture still has its type, and append the captured arrays to `arrays`."""
     for read, kind, last in captures:
         if (value := read()) is not last and type_of(value, arrays, numbers, True) != kind:

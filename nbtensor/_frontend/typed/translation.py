@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nbtensor._base.devices import is_cuda
 from nbtensor._base.diagnostics import PerformanceWarning, warn
 from nbtensor._frontend.source import CannotCompile
-from nbtensor._frontend.typed.arrays import ArrayBuilder, ArrayView, number, rebuilt
+from nbtensor._frontend.typed.arrays import ArrayBuilder, ArrayView, number, tuple_like
 from nbtensor._frontend.typed.frame import TypedFrame
 from nbtensor._frontend.typed.library import NUMBERS, Library
 from nbtensor._frontend.typed.signatures import ArgumentType, Capture, Parameters
@@ -62,19 +62,19 @@ class Translation(NamedTuple):
     def returned(self, results: Sequence[Any], given: Sequence[Any]) -> Any:
         if type(self.result) is Returned and not self.result.is_given:
             return results[0]
-        return _each(
+        return _map_tuples(
             self.result,
             lambda x: (given if x.is_given else results)[x.position] if type(x) is Returned else x,
         )
 
 
-def _each(tree: Any, change: Callable[[Any], Any]) -> Any:
+def _map_tuples(tree: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, tuple) and type(tree) is not Returned:
-        return rebuilt(tree, [_each(x, change) for x in tree])
+        return tuple_like(tree, [_map_tuples(x, change) for x in tree])
     return change(tree)
 
 
-def translated(
+def translate(
     function: types.FunctionType,
     kinds: dict[str, ArgumentType],
     device: str,
@@ -87,13 +87,13 @@ def translated(
     """
     options = settings.options
 
-    def inlined(routine: types.FunctionType, values: Sequence[Any], named: dict[str, Any]) -> Any:
+    def inline(routine: types.FunctionType, values: Sequence[Any], named: dict[str, Any]) -> Any:
         return TypedFrame(routine, library, options | {"floats": ()}).call(values, named)
 
     with ProgramBuilder() as b:
         program, arrays = LoopProgram(b.block), ArrayBuilder(b, is_cuda(device))
         parameters = Parameters(arrays, program, leaders)
-        library = Library(arrays, settings.boundscheck, parameters.captured, inlined)
+        library = Library(arrays, settings.boundscheck, parameters.captured, inline)
         frame = TypedFrame(function, library, options)
         b.location = frame.source.location(frame.source.body[0])
         try:
@@ -102,9 +102,9 @@ def translated(
             raise TypeError(f"njit: in the arguments of {function.__name__}, {error}") from None
         found = frame.call_with(given)
         b.location = frame.source.location(frame.source.body[-1])
-        result = _each(found, lambda x: _result(x, arrays, parameters, program))
+        result = _map_tuples(found, lambda x: _add_result(x, arrays, parameters, program))
         if only_checks := not (program.results or written(program)):  # a trace must keep its checks
-            _result(False, arrays, parameters, program)
+            _add_result(False, arrays, parameters, program)
     count, program.numbers = len(program.results), program.numbers + parameters.windows
     for k in written(program):
         shape = (program.sizes[k],) if k in leaders else parameters.given[k].shape
@@ -123,7 +123,7 @@ def translated(
     return Translation(routine, result, count, parameters.captures, parameters.names, only_checks)
 
 
-def _result(x: Any, arrays: ArrayBuilder, parameters: Parameters, program: LoopProgram) -> Any:
+def _add_result(x: Any, arrays: ArrayBuilder, parameters: Parameters, program: LoopProgram) -> Any:
     """Register `x` as a result of the program, and return its placeholder."""
     if x is None or isinstance(x, str):
         return x
