@@ -20,7 +20,7 @@ from nbtensor._base.trees import leaves_of, mapped, rebuilt
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._frontend.interpreter import LOOPING, MAX_UNROLLED_ITEMS, RESULT, RETURNED, RUNNING, Frame
 from nbtensor._frontend.loops import LoopBodyRecorder
-from nbtensor._frontend.numbers import Numbers, as_python
+from nbtensor._frontend.numbers import Numbers, as_python, value_count
 from nbtensor._frontend.syntax import needs_unrolling
 from nbtensor._tensor import Tensor
 
@@ -28,8 +28,8 @@ from nbtensor._tensor import Tensor
 class ElementwiseFrame(Frame):
     """`predicate` marks the elements that execute the current code. On the others, a loop might never end."""
 
-    op, supported_syntax = "elementwise", "scalar arithmetic, a branch or a loop"
-    remedy = "write it as a function of scalars"
+    op = "elementwise"
+    remedy = "use arithmetic, branches, loops and `math` on single numbers, or nbt.njit for code on arrays"
     numbers: Numbers
 
     def __init__(
@@ -90,7 +90,10 @@ class ElementwiseFrame(Frame):
         ):
             for index in (part for part in ast.walk(node) if bounds and isinstance(part, ast.Subscript)):
                 raise self.source.error(index, _INDEXING)
-            raise TypeError(f"a loop goes over a range, or over a tuple of up to {MAX_UNROLLED_ITEMS} items")
+            raise TypeError(
+                f"cannot loop over `{ast.unparse(node.iter)}`; loop over a range, or over a tuple of up to "
+                f"{MAX_UNROLLED_ITEMS} items, or use nbt.njit for a loop over an array"
+            )
         else:  # unroll the loop
             for item in items:
                 self._if_running(functools.partial(self._iteration, node, item), LOOPING)
@@ -110,8 +113,10 @@ class ElementwiseFrame(Frame):
 
     def _range_loop(self, node: ast.For, start: Any, stop: Any, step: Any) -> None:
         numbers, counter = self.numbers, f" counter {id(node)}"
-        if numbers.dtype_of(start, stop, step).kind == "f" or (isinstance(step, int) and not step):
-            raise TypeError("range takes integers, and a step that is not zero")
+        if numbers.dtype_of(start, stop, step).kind == "f":
+            raise TypeError("range needs integers, but gets a float; convert it with int()")
+        if isinstance(step, int) and not step:
+            raise TypeError("the step of a range cannot be zero")
 
         def test() -> Any:
             if not isinstance(step, Tensor):
@@ -178,14 +183,17 @@ class ElementwiseFrame(Frame):
         if not isinstance(a, tuple) and not isinstance(b, tuple):
             return self.numbers.dtype_of(a, b).type(0).item()
         if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
-            raise TypeError("a variable must keep the same tuple length throughout a loop")
+            raise TypeError(
+                f"a variable holds {value_count(b)} before an iteration, and {value_count(a)} after it; "
+                "keep the number of values the same"
+            )
         return tuple(map(self._template, a, b))
 
     # Attributes and subscripts
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         if isinstance(owner := self._visit(node.value), Tensor):
-            raise TypeError("a number has no attributes here; use `math`")
+            raise TypeError(f"`.{node.attr}` cannot be compiled on a single number; use a function of `math`")
         return as_python(getattr(owner, node.attr))
 
     def _Subscript(self, node: ast.Subscript) -> Any:

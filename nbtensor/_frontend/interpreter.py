@@ -17,6 +17,7 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from nbtensor._frontend.messages import unassigned, unsupported_syntax
 from nbtensor._frontend.numbers import OPERATORS
 from nbtensor._frontend.source import CannotCompile, source_of
 from nbtensor._frontend.syntax import breaks
@@ -35,8 +36,7 @@ class Frame(abc.ABC):
     """
 
     op: str  # the decorator's name, with which error messages start
-    supported_syntax: str  # describes the supported syntax, in the error for any other
-    remedy: str  # the advice in the error for a call that cannot be compiled
+    remedy: str  # the advice in the error for a call, or any other code, that cannot be compiled
 
     def __init__(self, function: types.FunctionType, numbers: Any, depth: int = 0) -> None:
         self.function, self.source = function, source_of(function, self.op)
@@ -63,7 +63,10 @@ class Frame(abc.ABC):
         """Return the frame for an inlined call of `given`, which is `function` or a wrapper of it."""
 
     def _bind(self, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
-        bound = inspect.signature(self.function, follow_wrapped=False).bind(*arguments, **options)
+        try:
+            bound = inspect.signature(self.function, follow_wrapped=False).bind(*arguments, **options)
+        except TypeError as error:
+            raise TypeError(f"{self.function.__name__}: {error}") from None
         given = {*bound.arguments}
         bound.apply_defaults()
         return {
@@ -80,14 +83,17 @@ class Frame(abc.ABC):
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         self._run(self._bind(arguments, options))
         if self.variables[RUNNING] is not False:
-            raise self.source.error(self.source.body[-1], "the function may end without returning a value")
+            raise self.source.error(
+                self.source.body[-1],
+                "the function may end without returning a value; add a `return` to every path",
+            )
         return self.variables[RESULT]
 
     def _visit(self, node: Any) -> Any:
         try:
             method = getattr(self, f"_{type(node).__name__}", None)
             if method is None:
-                raise TypeError(f"`{ast.unparse(node).splitlines()[0]:.40}` is not {self.supported_syntax}")
+                raise TypeError(unsupported_syntax(node, self.remedy))
             return method(node)
         except CannotCompile:
             raise
@@ -152,7 +158,7 @@ class Frame(abc.ABC):
 
     def _after_loop(self, node: ast.For | ast.While, endless: bool) -> None:
         if node.orelse:
-            raise TypeError("a loop cannot have an else")
+            raise TypeError("the `else` of a loop cannot be compiled; set a flag before `break`, and test it")
         running = not endless and self.numbers.negated(self.variables[RETURNED])
         self.variables |= {RUNNING: running, LOOPING: running}
 
@@ -180,9 +186,12 @@ class Frame(abc.ABC):
         if isinstance(target, ast.Name):
             self.variables[target.id] = value
         elif not isinstance(target, ast.Tuple | ast.List):
-            raise TypeError("only local variables can be assigned")
+            raise TypeError(
+                f"cannot assign to `{ast.unparse(target)}`; assign to a local variable, and return it"
+            )
         elif not isinstance(value, tuple) or len(value) != len(target.elts):
-            raise TypeError(f"this cannot be unpacked into {len(target.elts)} values")
+            given = len(value) if isinstance(value, tuple) else "a single one"
+            raise TypeError(f"`{ast.unparse(target)}` needs {len(target.elts)} values, but gets {given}")
         else:
             for part, item in zip(target.elts, value, strict=True):
                 self._assign(part, item)
@@ -205,7 +214,9 @@ class Frame(abc.ABC):
             elif isinstance(items := self._visit(part.value), tuple):
                 values += items
             else:
-                raise TypeError("only a tuple can be unpacked")
+                raise TypeError(
+                    f"`*` needs a tuple, which `{ast.unparse(part.value)}` is not; write out the items"
+                )
         return values
 
     def _Name(self, node: ast.Name) -> Any:
@@ -218,7 +229,9 @@ class Frame(abc.ABC):
         for scope in () if name in code.co_varnames else (self.function.__globals__, vars(builtins)):
             if name in scope:
                 return self._captured((id(scope), name), functools.partial(scope.get, name))
-        raise NameError(f"`{name}` has no value here")
+        if name in code.co_varnames:
+            raise NameError(unassigned(name))
+        raise NameError(f"the name `{name}` is not defined; define or import it before the first call")
 
     def _Slice(self, node: ast.Slice) -> slice:
         return slice(
@@ -226,8 +239,8 @@ class Frame(abc.ABC):
         )
 
     def _operate(self, op: ast.AST, *values: Any) -> Any:
-        if type(op) not in OPERATORS:
-            raise TypeError("this operator is not for numbers")
+        if isinstance(op, ast.In | ast.NotIn):
+            raise TypeError("`in` cannot be compiled here; compare with `==`, and join the tests with `or`")
         return self.numbers.operate(OPERATORS[type(op)], *values)
 
     def _BinOp(self, node: ast.BinOp) -> Any:
@@ -247,16 +260,19 @@ class Frame(abc.ABC):
 
     def _Call(self, node: ast.Call) -> Any:
         function, values = self._visit(node.func), self._items(node.args)
+        if any(keyword.arg is None for keyword in node.keywords):
+            raise TypeError("`**` in a call cannot be compiled; pass each keyword argument by its name")
         options = {str(keyword.arg): self._visit(keyword.value) for keyword in node.keywords}
         if (found := self.numbers.call(function, values, options)) is not NotImplemented:
             return found
         inner = unwrapped(function)
         if not isinstance(inner, types.FunctionType) or str(inner.__module__).partition(".")[0] in _LIBRARIES:
-            raise TypeError(
-                f"`{ast.unparse(node.func)}` cannot be compiled with these arguments; {self.remedy}"
-            )
+            raise TypeError(f"this call of `{ast.unparse(node.func)}` cannot be compiled; {self.remedy}")
         if self.depth == MAX_CALL_DEPTH:
-            raise TypeError("calls go too deep; write a loop in place of recursion")
+            raise TypeError(
+                f"calls are inlined, and these nest more than {MAX_CALL_DEPTH} deep; "
+                "write a loop in place of recursion"
+            )
         return self._callee_frame(inner, function).call(values, options)
 
 

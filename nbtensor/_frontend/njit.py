@@ -14,6 +14,7 @@ from nbtensor._base.devices import is_cuda
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by
 from nbtensor._frontend.interpreter import unwrapped
+from nbtensor._frontend.messages import type_name
 from nbtensor._frontend.source import CannotCompile, source_of
 from nbtensor._frontend.typed import calling
 from nbtensor._frontend.typed.options import float_positions, options_of
@@ -131,7 +132,10 @@ class Compiled:
                     raise error.with_traceback(None) from None  # the traceback would bury the user's line
             self._translations[key] = found
             if not captures_are_valid([x for x in found.captures if x.kind[0] != FIXED], arrays, numbers):
-                raise TypeError(f"njit: {self._function.__name__} captures a value that differs at each read")
+                raise TypeError(
+                    f"njit: {self._function.__name__} uses a global, closure variable or attribute whose "
+                    "type differs each time it is read; pass the value as an argument"
+                )
         return found
 
 
@@ -185,7 +189,10 @@ def njit(
     array([12.,  8.,  6.])
     """
     if unknown := sorted(numba_options.keys() - _IGNORED_OPTIONS):
-        raise TypeError(f"njit: there is no option {unknown[0]}")
+        raise TypeError(
+            f"njit: there is no option {unknown[0]}; the options are parallel, fastmath, boundscheck and "
+            f"stack_budget, and Numba's {', '.join(sorted(_IGNORED_OPTIONS))} are accepted and ignored"
+        )
     if not isinstance(stack_budget, int | float) or not stack_budget > 0:
         raise ValueError(f"njit: stack_budget must be a positive number of bytes, not {stack_budget!r}")
     given: dict[str, Any] = {"boundscheck": boundscheck is not False, "stack_budget": stack_budget}
@@ -197,7 +204,7 @@ def njit(
 
 def _decorate(given: dict[str, Any], function: Any) -> Compiled:
     if not isinstance(python_function := unwrapped(function), types.FunctionType):
-        raise TypeError(f"njit: needs a Python function or a Numba dispatcher, not {type(function).__name__}")
+        raise TypeError(f"njit: needs a Python function or a Numba dispatcher, not {type_name(function)}")
     settings: dict[str, Any] = {"parallel": True, "fastmath": False} | options_of(function)
     return Compiled(
         python_function, Settings(**settings | {name: x for name, x in given.items() if x is not None})

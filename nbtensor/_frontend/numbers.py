@@ -16,8 +16,8 @@ import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, int64
 from nbtensor._core.state import as_tensor
+from nbtensor._frontend.messages import check_arguments, type_name
 from nbtensor._njit.scalar_ops import BY_NAME, ON_ANY, ON_FLOATS, OUR_NAMES
-from nbtensor._ops import reduction
 from nbtensor._ops.arithmetic import POW, sqrt, square
 from nbtensor._ops.exponential import log
 from nbtensor._ops.rounding import trunc
@@ -95,7 +95,10 @@ class Numbers:
         if not isinstance(a, tuple) and not isinstance(b, tuple):
             return where(condition, *self._tensors((a, b), self.dtype_of(a, b)))
         if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
-            raise TypeError("the ways through this give different numbers of values")
+            raise TypeError(
+                f"the branches give {value_count(a)} and {value_count(b)}; "
+                "make them give the same number of values"
+            )
         return tuple(map(functools.partial(self.select, condition), a, b))
 
     def operate(self, function: Callable[..., Any], *values: Any) -> Any:
@@ -106,7 +109,9 @@ class Numbers:
                 return (operator.eq if function is operator.is_ else operator.ne)(*values)
             return function(*values)
         if function is operator.matmul:
-            raise TypeError("this operator is not for numbers")
+            raise TypeError(
+                "`@` needs arrays, but this function works on single numbers; use `*`, or nbt.njit"
+            )
         if function is operator.not_:
             return self.negated(*values)
         from_numpy = any(isinstance(x, Tensor) and x in self._numpy_scalars for x in values)
@@ -114,7 +119,7 @@ class Numbers:
             if from_numpy:
                 return self._from_numpy(function(*self._tensors(values, bool_)))
             if function is operator.invert and any(x.dtype == bool_ for x in self._numpy_scalars):
-                raise TypeError("`~` differs for the bools of Python and of NumPy; write `not`")
+                raise TypeError("`~` negates a NumPy bool, but makes a Python bool -1 or -2; write `not`")
         found = self._arithmetic(function, values)
         return self._from_numpy(found) if from_numpy else found
 
@@ -146,18 +151,17 @@ class Numbers:
             return NotImplemented
         name = getattr(function, "__name__", "")
         from_math = getattr(math, name, None) is function
-        ours = BY_NAME.get(name) is function or function is reduction.max or function is reduction.min
+        our_reduction = name in ("max", "min") and getattr(function, "__module__", None) == "nbtensor"
+        ours = our_reduction or BY_NAME.get(name) is function
         builtin = any(function is known for known in _BUILTINS)
         from_numpy = getattr(np, name, None) is function and not name.startswith("rand")
         if not (from_math or ours or builtin or from_numpy):
             return NotImplemented
         if not ours and (name in ("enumerate", "len", "reversed", "zip") or not _has_tensor(values)):
             found = function(*values)
-            return (
-                self._from_numpy(self.tensor(bool(found)))
-                if isinstance(found, np.bool_)
-                else as_python(found)
-            )
+            if isinstance(found, np.bool_):
+                return self._from_numpy(self.tensor(bool(found)))
+            return as_python(found)
         if function in (np.max, np.min):
             if len(values) != 1:
                 return NotImplemented
@@ -171,6 +175,7 @@ class Numbers:
         if name == "pow" and from_math:
             return self.operate(operator.pow, *self._tensors(values, self.real))
         if special := getattr(self, f"_call_{name}", None):
+            check_arguments(name, special, values, {})
             return special(*values)
         if name not in ON_FLOATS | ON_ANY or (name == "round" and len(values) > 1):
             return NotImplemented
@@ -252,10 +257,15 @@ class Numbers:
 
 def _kind_of(value: Any) -> str:
     if not isinstance(value, int | float):
-        raise TypeError(f"a {type(value).__name__} is not a real number")
+        raise TypeError(f"a real number is needed here, not {type_name(value)}")
     if isinstance(value, bool):
         return "b"
     return "i" if isinstance(value, int) else "f"
+
+
+def value_count(value: Any) -> str:
+    """Describe a number or a tuple by its length, for an error message."""
+    return f"a tuple of {len(value)}" if isinstance(value, tuple) else "a single value"
 
 
 def _has_tensor(values: Any) -> bool:

@@ -15,6 +15,7 @@ from nbtensor._core.node import ancestry, next_number
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import lifted, tracing, tracing_with
 from nbtensor._frontend.elementwise_frame import ElementwiseFrame
+from nbtensor._frontend.messages import type_name
 from nbtensor._frontend.numbers import Numbers
 from nbtensor._frontend.source import source_of
 from nbtensor._ops.chain import flat
@@ -32,7 +33,10 @@ class ScalarFunction(Fused[..., Any]):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, types.FunctionType):
-            raise TypeError(f"elementwise: needs a plain Python function, not {type(function).__name__}")
+            raise TypeError(
+                f"elementwise: needs a Python function, not {type_name(function)}; "
+                "wrap it in a `def` or a lambda"
+            )
         super().__init__(function)
         source_of(function, "elementwise")  # read the source now, before its file can change
 
@@ -60,7 +64,10 @@ class ScalarFunction(Fused[..., Any]):
         numbers = Numbers(dtypes.computed(real), device_of(tensors))
 
         for x in (x for x in tensors if x.dtype == dtypes.uint64):
-            message = f"{function.__name__}: its integers are int64, which cannot hold a uint64 from 2**63 on"
+            message = (
+                f"{function.__name__}: a uint64 argument is 2**63 or more, but integers are computed as "
+                "int64; convert it with astype(float)"
+            )
             check(x >= 2**63, raiser(OverflowError, message))
 
         def as_argument(x: Any) -> Any:
@@ -74,7 +81,8 @@ class ScalarFunction(Fused[..., Any]):
             """Give a result the full broadcast shape, and a gradient for each argument that needs one."""
             if not isinstance(value, Tensor | int | float):
                 raise frame.source.error(
-                    frame.source.body[-1], f"a result must be a number, not {value!r:.40}"
+                    frame.source.body[-1],
+                    f"the function must return a number or a tuple of numbers, not {value!r:.40}",
                 )
             out = numbers.tensor(value)
             out = out.astype(real if out.dtype.kind == "f" else out.dtype)

@@ -47,12 +47,16 @@ def _parse(code: types.CodeType, filename: str) -> tuple[list[ast.stmt], list[st
     lines = linecache.getlines(filename)
     if not (found := [node for node in _definitions("".join(lines)) if _is_source_of(node, code)]):
         raise CannotCompile(
-            f"the source of {code.co_name} cannot be found; define it in a file or a notebook"
+            f"the source of {code.co_name} cannot be found, and is needed to compile it; "
+            "define the function in a file or a notebook"
         )
     if _fingerprint(code) not in [
         _fingerprint(x) for x in _compile_file("".join(lines)) if x.co_name == code.co_name
     ]:
-        raise CannotCompile(f"{filename} has changed since {code.co_name} was defined; load it again")
+        raise CannotCompile(
+            f"{filename} has changed since {code.co_name} was defined, so its source is out of date; "
+            "reload the module, or restart Python"
+        )
     node = max(found, key=lambda node: (node.lineno, node.col_offset))  # the innermost
     if isinstance(node, ast.Lambda):
         return [ast.copy_location(ast.Return(node.body), node)], lines

@@ -16,7 +16,7 @@ import numpy as np
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.analysis import aliases, depending
 from nbtensor._njit.builder import LoopBuilder
-from nbtensor._njit.dependences import Dependences, trust_prange
+from nbtensor._njit.dependences import Dependences, array_name, trust_prange
 from nbtensor._njit.formulas import larger, nan_larger, nan_smaller, smaller
 from nbtensor._njit.program import (
     PRIVATE,
@@ -145,15 +145,15 @@ def _serial_reason(loop: Op, combiners: Sequence[Any], dependences: Dependences)
     """Return why `loop` cannot run in parallel, or None if it can."""
     (body,) = loop.blocks
     if not loop.is_counted:
-        return "it can end early"
+        return "a `break` or `return` can make it end early"
     for combiner, x in zip(combiners, body.parameters[1:], strict=True):
         if combiner is None:
-            name = x.name or "a variable"
-            return f"`{name}` is carried between iterations, but not as a sum, product, min or max"
+            name = f"`{x.name}`" if x.name else "a variable"
+            return f"{name} is carried between iterations, but not as a sum, product, min or max"
     varying = depending(body, body.parameters[0])
     for op in body.walk():
         if op.kind is Opcode.STORE and op.detail != PRIVATE and op.inputs[1] not in varying:
-            return f"its iterations write to the same elements of `{op.inputs[0].name or 'an array'}`"
+            return f"its iterations write to the same elements of {array_name(op.inputs[0])}"
     return dependences.serial_reason
 
 

@@ -34,7 +34,9 @@ class Dependences:
             self._choose_strategy(pointer, ops)
         for x, y in itertools.product(written, accesses):
             if x.alias_set is y.alias_set and loop.blocks[0].holds(y):
-                self.serial_reason = f"`{y.name or 'an array'}` may be an array that other iterations use"
+                self.serial_reason = (
+                    f"{array_name(y)} may share memory with an array that other iterations use"
+                )
             elif x.alias_set is y.alias_set and x is not y:
                 self.distinct.append((x, y))
 
@@ -48,8 +50,12 @@ class Dependences:
             is_local = reach is not None and reach <= MAX_RED_BLACK_DISTANCE
             (self.red_black if is_local else self.copied).append(pointer)
         else:
-            name = pointer.name or "an array"
-            self.serial_reason = f"an iteration may use elements of `{name}` that another writes"
+            self.serial_reason = f"an iteration may use elements of {array_name(pointer)} that another writes"
+
+
+def array_name(pointer: Value) -> str:
+    """Return how a message refers to a buffer."""
+    return f"`{pointer.name}`" if pointer.name else "an array"
 
 
 def trust_prange(loop: Op) -> None:

@@ -78,10 +78,10 @@ def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Formula
 def _step(op: Any, registers: tuple[int, ...]) -> FormulaStep:
     if op.loop is None:
         if op.primitive.name not in ("astype", "copy"):
-            raise TypeError(f"{op.primitive.name} has no compiled form")
+            raise TypeError(f"{op.primitive.name} cannot be compiled into a loop")
         return FormulaStep(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
     if not op.loop.compiles:
-        raise TypeError(f"{op.primitive.name} has no compiled form")
+        raise TypeError(f"{op.primitive.name} cannot be compiled into a loop")
     step, record = op.loop.program.steps[0], op.loop.op
     formula = Formula(
         record.name, step.expression, op.primitive, op.loop.ufunc, record.cheap, record.unvectorized

@@ -96,7 +96,9 @@ class CallMemory:
         try:
             given.pack_into(state, words, *map(self.address_of, buffers), *numbers)
         except struct.error:
-            raise OverflowError("njit: an integer among the arguments does not fit int64") from None
+            raise OverflowError(
+                "njit: an integer argument does not fit in int64; pass it as a float"
+            ) from None
         if code.uses_pool:
             state[workspace.RUN_JOB] = scheduler.run_job()
             state[workspace.BOARD], state[workspace.THREADS] = thread_pool.board(get_num_threads())
@@ -197,7 +199,11 @@ class CallMemory:
                     (self.zeros if arena == COTANGENTS else self.empty)((size + 7 & -8,), uint8)
                 ]
             except MemoryError:
-                what = "values that the gradient needs" if arena == STACK else "a local array"
+                what = (
+                    "values that the gradient needs; try a lower stack_budget"
+                    if arena == STACK
+                    else "a local array"
+                )
                 raise MemoryError(f"njit: there is no memory for {size / 2**20:,.0f} MiB of {what}") from None
         self._used[arena] += 1
         return slabs[number]

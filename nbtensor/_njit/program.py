@@ -144,7 +144,10 @@ class Value:
         return self.op is not None and self.op.kind is Opcode.COMPUTE and self.op.detail.name == name
 
     def __bool__(self) -> bool:
-        raise TypeError("this needs a constant, but gets a value that is known only when the function runs")
+        raise TypeError(
+            "a constant is needed here, but this value is known only when the function runs; "
+            "write a literal, or use a global or a closure variable"
+        )
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)

@@ -33,7 +33,10 @@ class NoDerivative(TypeError):
     """An op has no derivative that can be compiled. The message already shows the user's line."""
 
     def __init__(self, reason: object, location: str) -> None:
-        super().__init__(f"njit: this cannot be differentiated, as {reason}\n{location}")
+        super().__init__(
+            f"njit: this line cannot be differentiated, because {reason}; "
+            f"apply the op to tensors, outside the compiled function\n{location}"
+        )
 
     def __reduce__(self) -> Any:
         return TypeError, self.args

@@ -55,7 +55,8 @@ def get_best_bound(
     limit = _floats(bound).astype(values.dtype)
     if per_channel and (values.ndim != 2 or limit.shape not in ((1, values.shape[1]), values.shape[1:])):
         raise AssertionError(
-            "get_best_bound: per_channel needs a matrix, and a bound for each of its columns"
+            "get_best_bound: per_channel needs a matrix, and a bound for each of its columns, "
+            f"not shapes {values.shape} and {limit.shape}"
         )
     errors = []
     for factor in _FACTORS.tolist():
@@ -143,7 +144,8 @@ def quantize_tensor(
     if block_size > 0:
         if len(axes) != 1 or values.shape[axes[0]] % block_size:
             raise AssertionError(
-                f"quantize_tensor: blocks of {block_size} need a single axis whose size they divide"
+                f"quantize_tensor: block_size={block_size} needs a single axis whose size is a multiple of "
+                f"it, not axes {axes} of shape {values.shape}"
             )
         shape, axes = values.shape, (axes[0] + 1,)
         values = values.reshape(
@@ -151,7 +153,7 @@ def quantize_tensor(
         )
     if use_mse_quant:
         if not sym:
-            raise ValueError("quantize_tensor: use_mse_quant is symmetric only")
+            raise ValueError("quantize_tensor: use_mse_quant needs sym=True")
         step = _MSE_STEPS[number_bits] * nbt.square(values).mean(axes, keepdims=True).sqrt() + 1e-12
         top = get_min_max(number_bits)[1]
         whole = (values / step + top).round().clip(0, 2 * top) - top
@@ -201,8 +203,8 @@ def pack_4bit(x: Array, pack_dim: int, packed_dtype: DTypeLike = np.int32) -> Ar
     axis = pack_dim + x.ndim if pack_dim < 0 else pack_dim
     if not 0 <= axis < x.ndim - 1 or x.shape[axis] % count:
         raise ValueError(
-            f"pack_4bit: needs an axis before the last that is a multiple of {count}, "
-            f"not {pack_dim} of {x.shape}"
+            f"pack_4bit: needs an axis before the last whose size is a multiple of {count}, "
+            f"not axis {pack_dim} of shape {x.shape}"
         )
     groups = nbt.reshape(x, (*x.shape[:axis], x.shape[axis] // count, count, *x.shape[axis + 1 :]))
     shifts = nbt.arange(0, 4 * count, 4, dtype=wanted).reshape(count, *[1] * (x.ndim - axis - 1))

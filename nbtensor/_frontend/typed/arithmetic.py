@@ -98,7 +98,7 @@ class Arithmetic:
     def ufunc(self, name: str, *values: Any) -> Any:
         dtype = common_type(*values)
         if name == "reciprocal" and dtype.kind != "f":
-            raise TypeError("np.reciprocal needs floats here; write 1 / x")
+            raise TypeError(f"np.reciprocal needs floats here, not {dtype}; write 1 / x")
         if name == "float_power" or (name in _ON_FLOATS and dtype.kind != "f"):
             dtype = float64
         return self.arrays.mapped(functools.partial(self._scalar, name, dtype), *values)
@@ -142,5 +142,7 @@ class Arithmetic:
             if known == 0.5:
                 return b.call(scalar_ops.sqrt, base)
         if dtype.kind != "f":
-            self.arrays.require(exponent >= 0, "an integer has no negative powers; convert it with float()")
+            self.arrays.require(
+                exponent >= 0, "an integer cannot be raised to a negative power; convert it with float()"
+            )
         return b.call(POW, base, b.cast(exponent, dtype))

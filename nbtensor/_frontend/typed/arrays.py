@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nbtensor._base.dtypes import DType, float64, int64
+from nbtensor._frontend.messages import type_name
 from nbtensor._njit.builder import LoopBuilder, ProgramBuilder
 from nbtensor._njit.program import (
     CLAMP,
@@ -101,13 +102,16 @@ def shape_of(x: Any) -> Dims:
 def number(x: Any) -> Value:
     """Return `x` as a scalar `Value`, or raise if it is not a supported number."""
     if isinstance(x, ARRAYS):
-        raise TypeError("this needs a number, but gets an array; index it, or use sum, any or all")
+        raise TypeError(
+            f"a number is needed here, but this is a {len(x.shape)}-d array; "
+            "index it, or reduce it with sum, any or all"
+        )
     if isinstance(x, complex | np.complexfloating):
-        raise TypeError("complex numbers are not supported")
+        raise TypeError("complex numbers are not supported; keep the real and imaginary parts separately")
     if not isinstance(x, Value | bool | int | float | np.number | np.bool_):
-        raise TypeError(f"{'None' if x is None else f'a {type(x).__name__}'} is not a number")
+        raise TypeError(f"a number or an array is needed here, not {type_name(x)}")
     if type(x) is int and not -(2**63) <= x < 2**64:
-        raise OverflowError(f"{x} does not fit 64 bits")
+        raise OverflowError(f"the integer {x} does not fit in 64 bits; write it as a float")
     return constant(np.uint64(x) if type(x) is int and x >= 2**63 else x)
 
 
@@ -146,7 +150,7 @@ class ArrayBuilder:
 
     def integer(self, x: Any) -> Value:
         if (x := number(x)).dtype.kind == "f":
-            raise TypeError("this needs an integer, but gets a float; convert it with int()")
+            raise TypeError(f"an integer is needed here, not a {x.dtype}; convert it with int()")
         return self.b.cast(x, int64)
 
     # Elements
@@ -187,7 +191,10 @@ class ArrayBuilder:
 
     def store_element(self, x: ArrayView, indices: Dims, value: Any) -> None:
         if not x.is_writable:
-            raise TypeError("this array may be a copy, so a write would be lost; write to the original")
+            raise TypeError(
+                "this array is from ravel, reshape or ascontiguousarray of one that may not be contiguous, "
+                "so it is a copy, and a write would be lost; write to the original, or to an explicit copy()"
+            )
         buffer, index, owners = self.locate(x, indices)
         self.b.store(buffer, index, value, owners)
 
@@ -233,7 +240,8 @@ class ArrayBuilder:
         if len(shape) > 1 or (shape and shape[0].op is not None):
             total = math.prod((self.b.cast(n, float64) for n in shape), start=constant(1.0))
             self.b.check(
-                total > MAX_ELEMENTS, self.failure(MemoryError, "the array is larger than any memory")
+                total > MAX_ELEMENTS,
+                self.failure(MemoryError, "an array of this shape is larger than any memory"),
             )
         return ArrayView.contiguous(self.b.allocate(size_of(shape), dtype), shape)
 
@@ -285,7 +293,7 @@ class ArrayBuilder:
             for other in others:
                 if size is not other and ONE not in (size, other):
                     fits = b.equal(size, other) | b.equal(size, 1) | b.equal(other, 1)
-                    self.require(fits, "cannot broadcast an axis of size {} with one of {}", size, other)
+                    self.require(fits, "cannot broadcast an axis of size {} with one of size {}", size, other)
                 is_settled = other in (size, ONE) or (size.constant is not None and size is not ONE)
                 if not is_settled:
                     size = other if other.constant is not None else b.select(b.equal(size, 1), other, size)
@@ -341,14 +349,15 @@ class ArrayBuilder:
         """
         b, own = self.b, shape_of(x)
         if (extra := len(own) - len(shape)) > 0:
-            x = self.materialized(x)
+            x, target = self.materialized(x), f"a {len(shape)}-d one" if shape else "an element"
+            message = f"cannot assign a {len(own)}-d array to {target}, unless its extra axes have size 1"
             for size in own[:extra]:
-                self.require(b.equal(size, 1), "cannot assign an array that has more axes")
+                self.require(b.equal(size, 1), message)
             x, own = x.with_layout(own[extra:], x.strides[extra:]), own[extra:]
             x = x if own else self.element(x, ())
         for size, wanted in zip(own, shape[len(shape) - len(own) :], strict=True):
             fits = b.equal(size, wanted) | b.equal(size, 1)
-            self.require(fits, "cannot assign an axis of size {} to one of {}", size, wanted)
+            self.require(fits, "cannot assign an axis of size {} to one of size {}", size, wanted)
         return self.broadcast_to(x, shape)
 
     def assign(self, target: ArrayView, x: Any) -> None:

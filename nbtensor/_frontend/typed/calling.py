@@ -30,8 +30,9 @@ def call(translation: Translation, arrays: list[Any], numbers: list[Any], retran
     for k, location in routine.written.items():
         if not data[k].flags.writeable:
             raise ValueError(
-                f"njit: the function writes to `{translation.names[k]}`, which is read-only, as a list or "
-                f"the argument of a transform is; pass a copy in an array or a tensor\n{location}"
+                f"njit: the function writes to `{translation.names[k]}`, which is read-only; pass a copy, as "
+                "an array or a tensor. Lists are read-only here, as are the arguments of transforms such as "
+                f"grad\n{location}"
             )
     if not is_observed and _can_run_in_place(data, routine.written):
         if tensors and routine.written:
@@ -68,7 +69,10 @@ def _as_op(
     in_numpy = [k for k in written if not isinstance(arrays[k], Tensor)]
     for k in in_numpy:
         if is_cuda(device) or not (arrays[k].dtype.isnative and arrays[k].flags.aligned):
-            raise TypeError(f"njit: a write to `{names[k]}` would go to a copy; pass a tensor on {device}")
+            raise TypeError(
+                f"njit: the function writes to the NumPy array `{names[k]}`, which has to be copied for this "
+                f"call, so the write would be lost; pass a tensor on {device}"
+            )
     targets, overlaps = [inputs[k] for k in written], Overlaps(inputs, written, names)
     if overlaps.leaders:
         translation = retranslate(tuple(overlaps.leaders.items()))
@@ -86,8 +90,8 @@ def _as_op(
         sources = {k: overlaps.part(k, buffers) for k in written}
         for k in (k for k in in_numpy if sources[k].requires_grad):
             warn(
-                f"njit: the function writes tracked values to the NumPy array `{names[k]}`, so no gradient "
-                "flows on from there; pass a tensor",
+                f"njit: the function writes values that require gradients to the NumPy array `{names[k]}`, "
+                "which cannot carry a gradient; wrap it with nbt.asarray",
                 GradientWarning,
             )
         write.replace(targets, [*sources.values()], "njit")

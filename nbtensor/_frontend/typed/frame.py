@@ -16,6 +16,7 @@ from typing import Any
 from nbtensor._base.dtypes import float64
 from nbtensor._frontend import syntax
 from nbtensor._frontend.interpreter import LOOPING, MAX_UNROLLED_ITEMS, RESULT, RETURNED, RUNNING, Frame
+from nbtensor._frontend.messages import unassigned
 from nbtensor._frontend.typed import linalg_loops, merging, numpy_loops
 from nbtensor._frontend.typed.arithmetic import widened
 from nbtensor._frontend.typed.arrays import ARRAYS, MAX_UNROLLED, ArrayView, may_alias, number, static
@@ -38,8 +39,8 @@ class _Unbound(Exception):
 class TypedFrame(Frame):
     """`options` has "parallel", "fastmath", and "floats", the parameters that a signature types as floats."""
 
-    op, supported_syntax = "njit", "among the statements and expressions that can be compiled"
-    remedy = "write it as a loop, or call it outside"
+    op = "njit"
+    remedy = "write it with loops, or do it outside the compiled function and pass in the result"
     numbers: Library
 
     def __init__(
@@ -68,9 +69,16 @@ class TypedFrame(Frame):
             raise error.args[0] from None
         result = self.variables.get(RESULT)
         if self.variables[RUNNING] is not False and result is not None:
-            self._require(self.variables[RETURNED], TypeError, "the function ended without returning a value")
+            self._require(
+                self.variables[RETURNED],
+                TypeError,
+                "the function ended without returning a value; add a `return` to every path",
+            )
         for conflict in conflicts_in(result):
-            raise self.source.error(self.source.body[-1], f"the result is {conflict.kinds}")
+            raise self.source.error(
+                self.source.body[-1],
+                f"the function returns {conflict.kinds}; return the same type on every path",
+            )
         return result
 
     def _Call(self, node: ast.Call) -> Any:
@@ -80,7 +88,7 @@ class TypedFrame(Frame):
             and node.func.id in self.function.__globals__
         ):
             function, values = self._visit(node.func), [*map(self._visit, node.args)]
-            if function is numpy_loops.wrong_rank:
+            if function is numpy_loops.refuse:
                 return function(*static((*values,)))
             return self._callee_frame(function, function).call(values, {})
         return super()._Call(node)
@@ -125,7 +133,7 @@ class TypedFrame(Frame):
         value, *found = merging.filled(template, iter(b.emit_if(condition, blocks)))
         self._set_variables(dict(zip(names, found, strict=True)))
         for conflict in conflicts_in(value):
-            raise TypeError(f"this is {conflict.kinds}")
+            raise TypeError(f"this expression is {conflict.kinds}; give both the same type")
         return value
 
     def _interpret_side(self, action: Callable[[], Any]) -> Any:
@@ -135,7 +143,7 @@ class TypedFrame(Frame):
         except _Unbound as error:
             self.arrays.discard_pending()
             self._read_unset = True
-            self._require(False, UnboundLocalError, f"`{error.args[1]}` has no value here")
+            self._require(False, UnboundLocalError, unassigned(error.args[1]))
             self.variables |= _RAISED
             return ANYTHING
 
@@ -151,7 +159,9 @@ class TypedFrame(Frame):
         call = node.exc if isinstance(node.exc, ast.Call) else None
         kind = node.exc and self._visit(call.func if call else node.exc)
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
-            raise TypeError("`raise` needs an exception class, or a call of one")
+            raise TypeError(
+                "`raise` needs an exception class or a call of one, as in `raise ValueError('...')`"
+            )
         self._require(False, kind, self._message(call.args if call else []))
         self.variables |= _RAISED
 
@@ -180,7 +190,10 @@ class TypedFrame(Frame):
                 items.count, is_parallel, lambda: True, lambda k: self._iteration(node, item(k)), node
             )
         elif len(items) > MAX_UNROLLED_ITEMS:
-            raise TypeError(f"a loop goes over a tuple of up to {MAX_UNROLLED_ITEMS} items; make it an array")
+            raise TypeError(
+                f"a loop over a tuple or a list is unrolled, so it can have {MAX_UNROLLED_ITEMS} items, "
+                f"not {len(items)}; make it an array"
+            )
         else:
             for read in items:
                 self._if_running(functools.partial(lambda read: self._iteration(node, read()), read), LOOPING)
@@ -258,13 +271,13 @@ class TypedFrame(Frame):
     def _Name(self, node: ast.Name) -> Any:
         name = node.id
         if name not in self.variables and self._loops and name in self.function.__code__.co_varnames:
-            raise _Unbound(self.source.error(node, f"`{name}` has no value here"), name)
+            raise _Unbound(self.source.error(node, unassigned(name)), name)
         found = super()._Name(node)
         if isinstance(found, MaybeUnset):
             self._read_unset = True
             if found.value is ANYTHING:
-                raise _Unbound(self.source.error(node, f"`{name}` has no value here"), name)
-            self._require(found.is_set, UnboundLocalError, f"`{name}` has no value here")
+                raise _Unbound(self.source.error(node, unassigned(name)), name)
+            self._require(found.is_set, UnboundLocalError, unassigned(name))
             found = found.value
         for conflict in conflicts_in(found):
             raise TypeError(f"`{name}` is {conflict.kinds}; give each a name of its own")
@@ -301,7 +314,10 @@ class TypedFrame(Frame):
 
     def _selection(self, target: ast.Subscript) -> Any:
         if not isinstance(owner := self.arrays.materialized(self._visit(target.value)), ArrayView):
-            raise TypeError("only an array's items can be assigned; make it one with np.array")
+            raise TypeError(
+                f"cannot assign to an item of `{ast.unparse(target.value)}`, which is not an array; "
+                "make it one with np.array"
+            )
         return self.numbers.indexing.subscript(owner, self._visit(target.slice))
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
@@ -320,7 +336,10 @@ class TypedFrame(Frame):
             operand = self.arrays.broadcast_for_assignment(operand, old.shape)
         new = self._operate(node.op, old, operand)
         if isinstance(old, ARRAYS) and new.dtype.kind == "f" and old.dtype.kind != "f":
-            raise TypeError(f"cannot store a result of {new.dtype} in {old.dtype}")
+            raise TypeError(
+                f"this update gives {new.dtype}, which cannot be stored in an array of {old.dtype}; "
+                "convert the array with astype"
+            )
         if selection is not None:
             indexing.write(selection, new)
         elif isinstance(old, ArrayView):

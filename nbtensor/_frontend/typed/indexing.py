@@ -62,7 +62,7 @@ class Indexing:
                 index_arrays.append(item)
             else:
                 if dtype_of(item) == bool_:
-                    raise TypeError("an index cannot be a bool; convert it with int()")
+                    raise TypeError("a single bool cannot be an index; convert it with int()")
                 owners |= self.arrays.owners(x, axis, self.arrays.integer(item))
                 offset = offset + self.position(item, size) * stride
                 is_contiguous = is_contiguous and is_leading
@@ -77,7 +77,7 @@ class Indexing:
         """Return the subscript with the ellipsis expanded, and with index arrays in place of masks."""
         widths = [len(y.shape) if _is_mask(y) else int(y is not None and y is not ...) for y in items]
         if sum(widths) > len(x.shape):
-            raise IndexError(f"{sum(widths)} indices are too many for an array with {len(x.shape)} axes")
+            raise IndexError(f"{sum(widths)} indices are too many for a {len(x.shape)}-d array")
         if sum(y is ... for y in items) > 1:
             raise IndexError("an index can have only one ellipsis")
         found, axis = list[Any](), 0
@@ -89,17 +89,22 @@ class Indexing:
                 found += [slice(None)] * width
             elif _is_mask(item):
                 for size, wanted in zip(item.shape, x.shape[axis:], strict=False):
-                    failure = self.arrays.failure(IndexError, "a mask of size {} does not fit an axis of {}")
+                    failure = self.arrays.failure(
+                        IndexError, "a mask of size {} does not fit an axis of size {}"
+                    )
                     self.b.check(self.b.not_equal(size, wanted), failure, size, wanted)
                 found += self._nonzero(item)
             elif isinstance(item, tuple):
-                raise TypeError("a sequence cannot be an index; make it an array with np.array")
+                raise TypeError("a list or tuple cannot index an axis here; make it an array with np.array")
             else:
                 found.append(item)
             axis += width
         advanced = [k for k, y in enumerate(found) if y is not None and not isinstance(y, slice)]
         if any(isinstance(y, ArrayView) for y in found) and advanced[-1] - advanced[0] >= len(advanced):
-            raise TypeError("integers and arrays in one index must be adjacent; index in two steps")
+            raise TypeError(
+                "a slice or None between an index array and another array or integer cannot be compiled; "
+                "index in two steps"
+            )
         return found
 
     def _slice(self, item: slice, size: Value) -> tuple[Value, Value, Value]:

@@ -8,12 +8,13 @@ import math
 import operator
 import types
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nbtensor._base.dtypes import bool_, float64, int64, uint64
+from nbtensor._frontend.messages import check_arguments, type_name
 from nbtensor._frontend.typed.arithmetic import Arithmetic, ufunc_name, widened
 from nbtensor._frontend.typed.arrays import (
     ARRAYS,
@@ -91,7 +92,7 @@ class Library:
             if not all(is_numeric):
                 return function(*values)
             if any(isinstance(x, ARRAYS) or dtype_of(x) != bool_ for x in values):
-                raise TypeError("`is` can compare only with None, True or False")
+                raise TypeError("`is` can compare only with None, True or False; use `==` for numbers")
             function = operator.eq if function is operator.is_ else operator.ne
         elif function in (operator.eq, operator.ne) and all(isinstance(x, tuple) for x in values):
             pairs = [self.operate(operator.eq, *pair) for pair in zip(*values, strict=False)]
@@ -120,7 +121,9 @@ class Library:
         if isinstance(items, ARRAYS):
             return self.numpy.call("any", [self.operate(operator.eq, items, x)], {})
         if not isinstance(items, tuple):
-            raise TypeError("`in` needs a tuple or an array")
+            raise TypeError(
+                "`in` needs a tuple or an array on its right; for a range, compare with its bounds"
+            )
         return self.negated(self._all([self.operate(operator.ne, x, y) for y in items]))
 
     # Attributes and items
@@ -133,11 +136,17 @@ class Library:
             if name in ("T", "flat"):
                 return self.numpy.call("transpose" if name == "T" else "ravel", [owner], {})
             if not callable(getattr(np.ndarray, name, None)):
-                raise AttributeError(f"the attribute `{name}` cannot be compiled")
+                raise AttributeError(
+                    f"the attribute `{name}` cannot be compiled; an array has shape, size, ndim, dtype, T "
+                    "and flat here, besides its methods"
+                )
             return BoundMethod(owner, name)
         is_fixed = isinstance(owner, types.ModuleType) and owner.__name__.partition(".")[0] in _FIXED_MODULES
         if isinstance(owner, tuple) and callable(getattr(owner, name, callable)):
-            raise AttributeError(f"a list or tuple has no `{name}` here; use an array")
+            raise AttributeError(
+                f"a list or tuple has no `{name}` here, since lists are compiled as tuples; "
+                "allocate an array with np.empty, and fill it"
+            )
         if is_fixed or isinstance(owner, tuple | np.dtype | np.finfo | np.iinfo):
             return getattr(owner, name)
         return self.captured((id(owner), ".", name), lambda: getattr(owner, name))
@@ -146,7 +155,7 @@ class Library:
         if isinstance(owner, ArrayView):
             return self.indexing.read(self.indexing.subscript(owner, key))
         if isinstance(owner, NUMBERS):
-            raise TypeError("a number cannot be indexed")
+            raise TypeError("a number or a 0-d array cannot be indexed; use it as it is")
         if isinstance(key, slice):
             key = slice(*static((key.start, key.stop, key.step)))
         if not isinstance(owner, tuple):
@@ -163,7 +172,8 @@ class Library:
             )
         if not all(isinstance(x, NUMBERS) for x in items):
             raise TypeError(
-                "this tuple needs a constant index; loop over the tuple itself, or stack its arrays"
+                "a tuple of anything but numbers needs a constant index, and this one is known only at run "
+                "time; loop over the tuple itself, or stack its arrays"
             )
         dtype = np.result_type(*map(dtype_of, items))
         found, *others = (self.b.cast(number(x), dtype) for x in items)
@@ -175,7 +185,8 @@ class Library:
         if isinstance(x := self.arrays.materialized(x), ArrayView):
             return Items(x.shape[0], functools.partial(self.item, x))
         if not isinstance(x, Items | tuple):
-            raise TypeError("a loop goes over a range, an array or a tuple")
+            given = "a number" if isinstance(x, NUMBERS) else type_name(x)
+            raise TypeError(f"a range, an array or a tuple is needed here, not {given}")
         return x
 
     # Calls
@@ -189,10 +200,12 @@ class Library:
             return self.numpy.method(function.name, function.owner, values, options)
         name = getattr(function, "__name__", "")
         if name == "prange" and function.__module__.partition(".")[0] in ("nbtensor", "numba"):
-            return self._builtin_range(*values, is_parallel=True)
+            return replace(self._builtin_range(*values), is_parallel=True)
         if getattr(builtins, name, None) is function:
-            own = getattr(self, f"_builtin_{name}", None)
-            return NotImplemented if own is None else own(*values, **options)
+            if (own := getattr(self, f"_builtin_{name}", None)) is None:
+                return NotImplemented
+            check_arguments(name, own, values, options)
+            return own(*values, **options)
         if isinstance(function, type) and hasattr(function, "_fields"):
             return function(*values, **options)
         if function is np.ndindex:
@@ -200,10 +213,11 @@ class Library:
         if function in (np.finfo, np.iinfo, np.dtype):
             return function(*values)
         if _is_scalar_type(function):
-            (value,) = values
-            return self.numpy.cast(value, supported_dtype(function))
+            if len(values) != 1:
+                raise TypeError(f"a scalar type converts one value, not {len(values)}")
+            return self.numpy.cast(values[0], supported_dtype(function))
         if getattr(math, name, None) is function:
-            return self._call_math(name, *values, **options)
+            return NotImplemented if options or not values else self._call_math(name, *values)
         if getattr(np, name, None) is function or getattr(np.linalg, name, None) is function:
             return self.numpy.call(name, values, options)
         if ufunc_name(name) and scalar_ops.BY_NAME.get(name) is function and not options:
@@ -227,15 +241,15 @@ class Library:
         own = ufunc_name(name)
         return NotImplemented if own in (None, "remainder") else self.arithmetic.ufunc(str(own), *operands)
 
-    def _builtin_range(self, *values: Any, is_parallel: bool = False) -> Items:
+    def _builtin_range(self, *values: Any) -> Items:
         bounds = [*map(self.arrays.integer, values)]
         if not 1 <= len(bounds) <= 3:
-            raise TypeError("range takes one to three integers")
+            raise TypeError(f"range takes one to three integers, not {len(bounds)}")
         if len(bounds) == 1:
             bounds = [ZERO, *bounds]
         start, stop, step = [*bounds, ONE][:3]
         self.arrays.require(self.b.not_equal(step, 0), "the step of a range cannot be zero")
-        return Items(range_length(self.arrays, start, stop, step), lambda k: start + k * step, is_parallel)
+        return Items(range_length(self.arrays, start, stop, step), lambda k: start + k * step)
 
     def _all_indices(self, *given: Any) -> Items:
         shape = tuple(self._builtin_range(size).count for size in given)
@@ -265,7 +279,7 @@ class Library:
         for other in own[1:] if strict else ():
             self.arrays.require(
                 self.b.equal(own[0].count, other.count),
-                "zip has lengths {} and {}",
+                "zip with strict=True needs equal lengths, not {} and {}",
                 own[0].count,
                 other.count,
             )
@@ -311,8 +325,14 @@ class Library:
         found = self.numpy.call("round", [number(x), 0 if ndigits is None else ndigits], {})
         return self._builtin_int(found) if ndigits is None else found
 
-    def _builtin_min(self, *values: Any, name: str = "min") -> Any:
-        """As in Python, the first of equal values wins."""
+    def _builtin_min(self, *values: Any) -> Any:
+        return self._extreme("min", values)
+
+    def _builtin_max(self, *values: Any) -> Any:
+        return self._extreme("max", values)
+
+    def _extreme(self, name: str, values: Sequence[Any]) -> Any:
+        """Emit Python's `min` or `max`, in which the first of equal values wins."""
         if len(values) == 1 and not isinstance(values[0], tuple):
             return self._python_reduction("python_extreme", values[0], name)
         given = [*map(number, values[0] if len(values) == 1 else values)]
@@ -320,9 +340,6 @@ class Library:
         return functools.reduce(
             self.b.minimum if name == "min" else self.b.maximum, (self.b.cast(x, dtype) for x in given)
         )
-
-    def _builtin_max(self, *values: Any) -> Any:
-        return self._builtin_min(*values, name="max")
 
     def _builtin_sum(self, items: Any, start: Any = 0) -> Any:
         terms = items if isinstance(items, tuple) else [self._python_reduction("sum", items)]
@@ -336,7 +353,10 @@ class Library:
 
     def _python_reduction(self, name: str, x: Any, *rest: Any) -> Any:
         if len(shape_of(x)) != 1:
-            raise TypeError("Python's own reductions need a tuple or a 1-d array here; use NumPy's")
+            raise TypeError(
+                "the built-in sum, min, max, any and all need a tuple or a 1-d array here; "
+                "use NumPy's function of the same name"
+            )
         return self.numpy.call(name, [x, *rest], {})
 
 

@@ -14,7 +14,7 @@ def norm(x, ord=None, axis=None):
     """The elements are scaled before they are squared, so the squares neither overflow nor underflow."""
     size = np.abs(as_floats(x))
     if ord is not None and axis is None:
-        require_rank(x, 1)
+        require_rank("np.linalg.norm with ord and no axis", x, 1)
     if ord is None or ord == 2:
         largest = np.max(size, axis, keepdims=True) if size.size else np.sum(size, axis, keepdims=True)
         scale = np.exp2(
@@ -31,7 +31,7 @@ def norm(x, ord=None, axis=None):
 
 
 def _square_copy(a):
-    require_rank(a, 2)
+    require_rank("this function of np.linalg", a, 2)
     if a.shape[0] != a.shape[1]:
         raise np.linalg.LinAlgError("the matrix must be square")
     return as_floats(a).copy()
@@ -71,7 +71,7 @@ def _lu_factor(a):
 def solve(a, b):
     lu, order, _ = _lu_factor(a)
     if len(b) != len(lu):
-        raise ValueError("the right side must have a row for each of the matrix")
+        raise ValueError("np.linalg.solve needs as many rows on the right-hand side as the matrix has")
     x = b[order].astype((lu[:0, :0].sum() + as_floats(b)[:0].sum()).dtype)
     for i in range(len(lu)):
         if lu[i, i] == 0:

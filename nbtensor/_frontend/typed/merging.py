@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import DType
+from nbtensor._frontend.messages import type_name
 from nbtensor._frontend.typed.arrays import ArrayView, number, tuple_like
 from nbtensor._njit.builder import ProgramBuilder
 from nbtensor._njit.program import FALSE, TRUE, ZERO, AliasSet, Value, constant
@@ -91,7 +92,7 @@ def _kind(x: Any) -> str:
         return f"a tuple of {len(x)}"
     if isinstance(x, (Slot, *_NUMBERS)):
         return "a number"
-    return "None" if x is None else f"a {type(x).__name__}"
+    return type_name(x)
 
 
 def _parts(x: ArrayView) -> tuple[Any, ...]:

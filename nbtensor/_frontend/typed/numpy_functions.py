@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import DType, bool_, float64, int64
+from nbtensor._frontend.messages import check_arguments
 from nbtensor._frontend.typed import linalg_loops, numpy_loops
 from nbtensor._frontend.typed.arithmetic import Arithmetic, common_type, ufunc_name
 from nbtensor._frontend.typed.arrays import (
@@ -54,6 +54,12 @@ def supported_dtype(given: Any) -> DType:
     return np.dtype(dtype.name)
 
 
+def _to_join(arrays: Any) -> tuple[Any, ...]:
+    if not isinstance(arrays, tuple) or not arrays:
+        raise TypeError("the arrays to join must be in a tuple or a list, as in np.stack((a, b))")
+    return arrays
+
+
 class NumPy:
     """The method `np_name` implements `np.name`, with the same parameters or a subset of them."""
 
@@ -61,7 +67,7 @@ class NumPy:
         self, arrays: ArrayBuilder, arithmetic: Arithmetic, indexing: Indexing, inline: Callable[..., Any]
     ) -> None:
         self.arrays, self.b, self._arithmetic = arrays, arrays.b, arithmetic
-        self._indexing, self._inlined = indexing, inline
+        self._indexing, self._inline = indexing, inline
 
     def call(self, name: str, values: Sequence[Any], options: dict[str, Any]) -> Any:
         name = _SYNONYMS.get(name, name)
@@ -69,15 +75,17 @@ class NumPy:
             functools.partial(self._reduce, name) if name in REDUCTIONS else getattr(self, f"np_{name}", None)
         )
         if own is not None:
-            try:
-                inspect.signature(own).bind(*values, **options)
-            except TypeError as error:
-                raise TypeError(f"np.{name} takes other arguments here: {error}") from None
+            check_arguments(f"np.{name}", own, values, options)
             return own(*values, **options)
         if name in _LOOPS:
+            module = "np.linalg" if name in linalg_loops.__all__ else "np"
+            check_arguments(f"{module}.{name}", _LOOPS[name], values, options)
             return self._inline(_LOOPS[name], values, options)
         if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
             return NotImplemented
+        if not ufunc.nin <= len(values) <= ufunc.nin + ("out" not in options) or options.keys() - {"out"}:
+            operands = "x" if ufunc.nin == 1 else "x1, x2"
+            raise TypeError(f"np.{name} can be compiled only as np.{name}({operands}, out=None)")
         return self._ufunc(ours, values[: ufunc.nin], *values[ufunc.nin :], **options)
 
     def method(self, name: str, owner: Any, values: list[Any], options: dict[str, Any]) -> Any:
@@ -93,9 +101,8 @@ class NumPy:
         if name == "flatten":
             return self.np_ravel(self.arrays.copy(owner), *values, **options)
         if name == "item" and not values:
-            self.arrays.require(
-                self.b.equal(size_of(shape_of(owner)), 1), "item needs an array of one element"
-            )
+            size = size_of(shape_of(owner))
+            self.arrays.require(self.b.equal(size, 1), "item needs an array of one element, not {}", size)
             return self.arrays.element(self.arrays.consume(owner), (ZERO,) * len(shape_of(owner)))
         return self.call(name, [owner, *values], options)
 
@@ -105,7 +112,9 @@ class NumPy:
 
     def _into(self, out: Any, x: Any) -> ArrayView:
         if not isinstance(out, ArrayView) or (dtype_of(x).kind == "f" and out.dtype.kind != "f"):
-            raise TypeError(f"out must be an array that can hold {dtype_of(x)}")
+            raise TypeError(
+                f"out must be an existing array whose dtype can hold the result, which is {dtype_of(x)}"
+            )
         self.arrays.consume(x)
         self.arrays.materialize_pending()
         self.arrays.assign(out, x)
@@ -116,12 +125,12 @@ class NumPy:
 
     def _view_of(self, x: Any) -> ArrayView:
         if not isinstance(x := self.arrays.materialized(self._operand(x)), ArrayView):
-            raise TypeError("this needs an array, but gets a number")
+            raise TypeError("an array is needed here, not a number; make one with np.array([x])")
         return x
 
     def _axis(self, axis: Any, rank: int) -> int:
         if not -rank <= (axis := operator.index(static(axis))) < rank:
-            raise ValueError(f"axis {axis} is out of bounds for an array with {rank} axes")
+            raise ValueError(f"axis {axis} is out of bounds for a {rank}-d array")
         return axis % rank
 
     # Making arrays
@@ -129,7 +138,7 @@ class NumPy:
     def _shape(self, given: Any) -> Dims:
         sizes = [*map(self.arrays.integer, given if isinstance(given, tuple) else [given])]
         if not sizes:
-            raise TypeError("an array needs at least one axis here; use a number")
+            raise TypeError("a 0-d array cannot be made here; use a number, or the shape (1,)")
         for size in sizes:
             self.b.check(size < 0, self.arrays.failure(ValueError, "an axis cannot have the size {}"), size)
         return tuple(self.b.maximum(size, 0) for size in sizes)
@@ -165,7 +174,7 @@ class NumPy:
             return self.np_astype(items, dtype_of(items) if dtype is None else dtype)
         parts = [self.array(x) if isinstance(x, tuple) else self.arrays.materialized(x) for x in items]
         if len({len(shape_of(x)) for x in parts}) > 1:
-            raise ValueError("the items have different numbers of axes")
+            raise ValueError("np.array needs items of one shape, but these differ in their number of axes")
         inner = shape_of(parts[0]) if parts else ()
         out = self.np_empty(
             (len(parts), *inner), np.result_type(*map(dtype_of, parts)) if dtype is None and parts else dtype
@@ -179,7 +188,11 @@ class NumPy:
 
     def _require_same_shape(self, shape: Dims, other: Dims) -> None:
         for sizes in zip(shape, other, strict=True):
-            self.arrays.require(self.b.equal(*sizes), "the arrays must have one size, not {} and {}", *sizes)
+            self.arrays.require(
+                self.b.equal(*sizes),
+                "cannot join arrays whose shapes do not match: an axis has sizes {} and {}",
+                *sizes,
+            )
 
     def np_asarray(self, a: Any, dtype: Any = None) -> Any:
         is_ready = isinstance(a, ARRAYS) and (dtype is None or supported_dtype(dtype) == a.dtype)
@@ -207,9 +220,9 @@ class NumPy:
         return self.np_astype(a, dtype_of(a))
 
     def np_concatenate(self, arrays: tuple[Any, ...], axis: Any = 0) -> ArrayView:
-        if not isinstance(arrays, tuple):
-            raise TypeError("this needs a tuple of arrays")
-        parts = [*map(self._view_of, arrays)]
+        parts = [*map(self._view_of, _to_join(arrays))]
+        if len(ranks := sorted({len(x.shape) for x in parts})) > 1:
+            raise ValueError(f"cannot join a {ranks[0]}-d array and a {ranks[1]}-d one; reshape one of them")
         first, axis = parts[0].shape, self._axis(axis, len(parts[0].shape))
         size = sum((x.shape[axis] for x in parts), ZERO)
         out = self.np_empty((*first[:axis], size, *first[axis + 1 :]), np.result_type(*map(dtype_of, parts)))
@@ -223,18 +236,18 @@ class NumPy:
         return out
 
     def np_stack(self, arrays: tuple[Any, ...], axis: Any = 0) -> ArrayView:
-        return self.np_concatenate(tuple(self.np_expand_dims(x, axis) for x in arrays), axis)
+        return self.np_concatenate(tuple(self.np_expand_dims(x, axis) for x in _to_join(arrays)), axis)
 
     def np_hstack(self, tup: tuple[Any, ...]) -> ArrayView:
-        parts = tuple(map(self.np_atleast_1d, tup))
+        parts = tuple(map(self.np_atleast_1d, _to_join(tup)))
         return self.np_concatenate(parts, int(len(parts[0].shape) > 1))
 
     def np_vstack(self, tup: tuple[Any, ...]) -> ArrayView:
-        return self.np_concatenate(tuple(map(self.np_atleast_2d, tup)))
+        return self.np_concatenate(tuple(map(self.np_atleast_2d, _to_join(tup))))
 
     def np_column_stack(self, tup: tuple[Any, ...]) -> ArrayView:
         return self.np_concatenate(
-            tuple(x if len(shape_of(x)) > 1 else self.np_expand_dims(x, 1) for x in tup), 1
+            tuple(x if len(shape_of(x)) > 1 else self.np_expand_dims(x, 1) for x in _to_join(tup)), 1
         )
 
     # Views
@@ -268,7 +281,7 @@ class NumPy:
             else [self._axis(k, rank) for k in (axes if isinstance(axes, tuple) else [axes])]
         )
         if sorted(order) != [*range(rank)]:
-            raise ValueError(f"the axes must name each of the array's {rank} once")
+            raise ValueError(f"transpose needs each axis of a {rank}-d array once, not {tuple(order)}")
         return x.with_layout(
             [x.shape[k] for k in order],
             [x.strides[k] for k in order],
@@ -307,13 +320,16 @@ class NumPy:
         b, is_open = self.b, [self.b.equal(n, -1) for n in given]
         known = self._shape(tuple(b.select(opens, 1, n) for n, opens in zip(given, is_open, strict=True)))
         count = sum((b.cast(opens, int64) for opens in is_open), ZERO)
-        self.arrays.require(count <= 1, "only one axis can have the size -1")
+        self.arrays.require(count <= 1, "reshape can infer only one size, but more than one is -1")
         sizes = tuple(
             b.select(opens, size // size_of(known), n) for n, opens in zip(known, is_open, strict=True)
         )
         total = math.prod((b.cast(n, float64) for n in sizes), start=number(1.0))  # a float cannot overflow
         self.arrays.require(
-            self.b.equal(total, size), "cannot reshape {} elements into {}", size, size_of(sizes)
+            self.b.equal(total, size),
+            "cannot reshape {} elements into a shape that holds {}",
+            size,
+            size_of(sizes),
         )
         return x.with_layout(
             sizes, [n * stride for n in ArrayView.contiguous(x.buffer, sizes).strides], x.is_contiguous
@@ -324,6 +340,8 @@ class NumPy:
     def np_where(self, condition: Any, *values: Any) -> Any:
         if not values:
             return self.call("nonzero", [condition], {})
+        if len(values) != 2:
+            raise TypeError("np.where takes a condition alone, or with both x and y")
         b, operands = self.b, [*map(self._operand, values)]
         dtype = np.result_type(*map(dtype_of, operands))
         return self.arrays.mapped(
@@ -362,8 +380,11 @@ class NumPy:
     def np_matmul(self, a: Any, b: Any, out: Any = None) -> Any:
         operands = [self._view_of(a), self._view_of(b)]
         dtype = common_type(*operands)
-        if max(len(x.shape) for x in operands) > 2:
-            raise TypeError("a product takes vectors and matrices; loop over any further axes")
+        if (rank := max(len(x.shape) for x in operands)) > 2:
+            raise TypeError(
+                f"a matrix product takes 1-d and 2-d arrays here, not a {rank}-d one; "
+                "loop over its leading axes"
+            )
         found = emit_product(
             self.arrays, *(x if x.dtype == dtype else self.arrays.copy(x, dtype) for x in operands)
         )

@@ -23,15 +23,17 @@ def as_floats(a):
     return a if a.dtype.kind == "f" else a.astype(np.float64)
 
 
-def require_rank(a, rank):
-    """The rank is a constant, so `wrong_rank` is reached, at compile time, only if the rank is wrong."""
+def require_rank(name, a, rank):
     if a.ndim != rank:
-        wrong_rank(rank, a.ndim)
+        refuse("{} can be compiled only for a {}-d array, not a {}-d one", name, rank, a.ndim)
 
 
-def wrong_rank(wanted: int, given: int) -> None:
-    """Raise at compile time. The front end calls this function in Python rather than inlining it."""
-    raise TypeError(f"this takes an array with {wanted} axes here, not {given}")
+def refuse(message: str, *details: object) -> None:
+    """Raise at compile time, so call this only under a constant condition, such as one on a rank.
+
+    The front end runs this function in Python rather than inlining it.
+    """
+    raise TypeError(message.format(*details))
 
 
 # Making arrays
@@ -41,7 +43,7 @@ def arange(start, stop=None, step=1, dtype=None):
     if stop is None:
         start, stop = 0, start
     if step == 0:
-        raise ZeroDivisionError("the step cannot be zero")
+        raise ZeroDivisionError("the step of np.arange cannot be zero")
     out = np.empty(
         max(math.ceil((stop + 0 - start) / step), 0), (start + stop + step).dtype if dtype is None else dtype
     )
@@ -75,7 +77,8 @@ def diag(v, k=0):
         for i in range(len(v)):
             out[row + i, column + i] = v[i]
         return out
-    require_rank(v, 2)
+    if v.ndim != 2:
+        refuse("np.diag needs a 1-d or 2-d array, not a {}-d one", v.ndim)
     out = np.empty(max(min(v.shape[0] - row, v.shape[1] - column), 0), v.dtype)
     for i in range(len(out)):
         out[i] = v[row + i, column + i]
@@ -83,14 +86,14 @@ def diag(v, k=0):
 
 
 def fill_diagonal(a, val):
-    require_rank(a, 2)
+    require_rank("np.fill_diagonal", a, 2)
     values = np.atleast_1d(val).flatten()
     for i in range(min(a.shape)):
         a[i, i] = values[i % len(values)]
 
 
 def triu(m, k=0):
-    require_rank(m, 2)
+    require_rank("np.triu", m, 2)
     out = m.copy()
     for i in range(len(m)):
         out[i, : max(i + k, 0)] = 0
@@ -98,7 +101,7 @@ def triu(m, k=0):
 
 
 def tril(m, k=0):
-    require_rank(m, 2)
+    require_rank("np.tril", m, 2)
     out = m.copy()
     for i in range(len(m)):
         out[i, max(i + k + 1, 0) :] = 0
@@ -186,7 +189,7 @@ def _sorts_before(x, y):
 
 def argsort(a, kind=None):
     """A stable merge sort."""
-    require_rank(a, 1)
+    require_rank("np.argsort", a, 1)
     n, width = len(a), 1
     keys, order, next_keys, next_order = a.copy(), np.arange(n), np.empty_like(a), np.empty(n, np.int64)
     while width < n:
@@ -204,6 +207,7 @@ def argsort(a, kind=None):
 
 
 def sort(a):
+    require_rank("np.sort", a, 1)
     return a[np.argsort(a)]
 
 
@@ -219,9 +223,9 @@ def _insertion_point(a, x, is_right):
 
 
 def searchsorted(a, v, side="left"):
-    require_rank(a, 1)
+    require_rank("np.searchsorted", a, 1)
     if side not in ("left", "right"):
-        raise ValueError("side must be 'left' or 'right'")
+        raise ValueError("np.searchsorted needs side='left' or side='right'")
     if np.ndim(v) == 0:
         return _insertion_point(a, v, side == "right")
     flat, out = v.ravel(), np.empty(v.size, np.int64)
@@ -243,7 +247,7 @@ def _interpolate(x, xp, fp):
 
 def interp(x, xp, fp):
     if len(xp) != len(fp) or len(xp) == 0:
-        raise ValueError("xp and fp must have one length, which is not 0")
+        raise ValueError("np.interp needs xp and fp of the same length, and not empty")
     if np.ndim(x) == 0:
         return _interpolate(x, xp, fp)
     flat, out = x.ravel(), np.empty(x.size)
@@ -291,7 +295,7 @@ def average(a, *, weights=None):
     if weights is None:
         return a.mean()
     if a.shape != weights.shape:
-        raise ValueError("the weights must have the shape of the array")
+        raise ValueError("np.average needs weights of the same shape as the array")
     return np.sum(a * weights) / np.sum(weights)
 
 
@@ -329,16 +333,16 @@ def cov(m):
 
 
 def corrcoef(x):
-    require_rank(x, 2)
+    require_rank("np.corrcoef", x, 2)
     found = np.cov(x)
     scale = np.sqrt(np.diag(found))
     return found / scale / scale[:, None]
 
 
 def bincount(x, weights=None, minlength=0):
-    require_rank(x, 1)
+    require_rank("np.bincount", x, 1)
     if np.any(x < 0) or (weights is not None and len(weights) != len(x)):
-        raise ValueError("bincount needs integers that are not negative, and a weight for each")
+        raise ValueError("np.bincount needs nonnegative integers and, if it has weights, one for each")
     out = np.zeros(max(x.max() + 1 if len(x) else 0, minlength), np.int64 if weights is None else np.float64)
     for k in range(len(x)):
         out[x[k]] += 1 if weights is None else weights[k]
@@ -383,13 +387,13 @@ def vdot(a, b):
 
 
 def trace(a, offset=0):
-    require_rank(a, 2)
+    require_rank("np.trace", a, 2)
     return np.diag(a, offset).sum()
 
 
 def cross(a, b):
     if a.shape[-1] != 3 or b.shape[-1] != 3:
-        raise ValueError("a cross product takes vectors of 3")
+        raise ValueError("np.cross needs arrays whose last axis has size 3")
     parts = (
         a[..., 1] * b[..., 2] - a[..., 2] * b[..., 1],
         a[..., 2] * b[..., 0] - a[..., 0] * b[..., 2],

@@ -23,7 +23,8 @@ def options_of(function: Any) -> dict[str, Any]:
         return own | {"floats": float_positions([] if function._can_compile else function.signatures)}
     if not hasattr(type(function), "py_func"):
         raise TypeError(
-            f"a {type(function).__name__} function would lose its own rules here; call it outside"
+            f"a {type(function).__name__} function would lose its own rules if it were inlined here; "
+            "call it outside the compiled function, and pass in the result"
         )
     return function._options
 

@@ -31,7 +31,10 @@ class Overlaps:
         arrays, groups = [x._array for x in self._inputs], list[set[int]]()
         for k in written:
             if shapes.may_overlap_itself(arrays[k]):
-                raise ValueError(f"njit: `{names[k]}` is written, but its elements overlap; pass a copy")
+                raise ValueError(
+                    f"njit: the function writes to `{names[k]}`, whose elements share memory, as in a "
+                    "broadcast view; pass a copy"
+                )
             group = {j for j, x in enumerate(arrays) if j == k or overlap(x, arrays[k])}
             groups = [x for x in groups if not x & group] + [group.union(*(x for x in groups if x & group))]
         for members in (sorted(x) for x in groups if len(x) > 1):
@@ -48,7 +51,8 @@ class Overlaps:
         if is_mixed or any(x.dtype != arrays[0].dtype for x in arrays) or any(n % size for n in steps):
             listed = " and ".join(f"`{self._names[k]}`" for k in group)
             raise ValueError(
-                f"njit: {listed} share memory that is written, but are not views of one tensor; pass copies"
+                f"njit: {listed} share memory that the function writes to, but are not views of one tensor "
+                "with one dtype; pass copies"
             )
         windows = [
             Window((address(x) - start) // size, x.shape, tuple(n // size for n in x.strides)) for x in arrays

@@ -84,7 +84,10 @@ def emit_product(arrays: ArrayBuilder, x: ArrayView, y: ArrayView) -> Any:
     """
     b, dtype, inner = arrays.b, x.dtype, x.shape[-1]
     arrays.require(
-        b.equal(inner, y.shape[0]), "cannot multiply, as the inner sizes are {} and {}", inner, y.shape[0]
+        b.equal(inner, y.shape[0]),
+        "a matrix product needs equal inner sizes, not {} and {}",
+        inner,
+        y.shape[0],
     )
     inner, rank = y.shape[0] if y.shape[0].constant is not None else inner, len(x.shape) - 1
 

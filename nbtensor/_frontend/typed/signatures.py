@@ -15,6 +15,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import bool_, float64, int64
 from nbtensor._core.state import TensorState
+from nbtensor._frontend.messages import type_name
 from nbtensor._frontend.typed.arrays import ArrayBuilder, ArrayView, size_of, tuple_like
 from nbtensor._frontend.typed.numpy_functions import supported_dtype
 from nbtensor._njit.program import ZERO, AliasSet, LoopProgram, Value
@@ -71,7 +72,7 @@ def type_of(x: Any, arrays: list[Any], numbers: list[Any], is_captured: bool = F
         return FIXED, x, kind
     if not (is_captured or callable(x) or isinstance(x, types.ModuleType)):
         raise TypeError(
-            f"njit: an argument is a {kind.__name__}; pass tensors, arrays, real numbers or tuples of them"
+            f"njit: an argument is {type_name(x)}; pass tensors, arrays, real numbers or tuples of them"
         )
     return FIXED, ByIdentity(x)
 

@@ -117,8 +117,17 @@ def translate(
     program, serial = chunked(program, is_cuda(device))
     for location, reason in serial.items():
         if is_cuda(device):
-            raise CannotCompile(f"njit: this loop cannot run on a GPU, because {reason}\n{location}")
-        warn(f"njit: this loop runs on one thread, because {reason}\n{location}", PerformanceWarning)
+            raise CannotCompile(
+                f"njit: this loop cannot run on a GPU, because {reason}; make its iterations independent, "
+                f"or move the tensors to the CPU\n{location}"
+            )
+        warn(
+            (
+                f"njit: this prange loop runs on one thread, because {reason}; make its iterations "
+                f"independent, or use range\n{location}"
+            ),
+            PerformanceWarning,
+        )
     routine = Routine(program, device, settings.stack_budget)
     return Translation(routine, result, count, parameters.captures, parameters.names, only_checks)
 
@@ -131,7 +140,8 @@ def _add_result(x: Any, arrays: ArrayBuilder, parameters: Parameters, program: L
         return Returned(parameters.given.index(x), True)
     if not isinstance(x, (ArrayView, *NUMBERS)):
         raise CannotCompile(
-            f"njit: a result must be a number, an array or a tuple of them\n{arrays.b.location}"
+            "njit: the function must return None, a number, an array or a tuple of those"
+            f"\n{arrays.b.location}"
         )
     if not (isinstance(x, ArrayView) and x.is_contiguous and x.offset is ZERO):
         x = arrays.copy(x if isinstance(x, ArrayView) else number(x))

@@ -188,9 +188,12 @@ def store(out: Any, result: State, op: str) -> Any:
     partial = base is not None and base.size != out._tensor.size
     if modes.get()[0] and (is_recorded(out) or (partial and is_recorded(result))):
         refuse_write()
-    ours, theirs = ((x._tensor.shape, x._tensor.dtype.name) for x in (result, out))
-    if ours != theirs:
-        raise MXNetError(f"{op}: the result is {ours}, but it would be stored in {theirs}")
+    source, target = result._tensor, out._tensor
+    if (source.shape, source.dtype.name) != (target.shape, target.dtype.name):
+        raise MXNetError(
+            f"{op}: the result has shape {source.shape} and dtype {source.dtype}, but the array to store it "
+            f"in has {target.shape} and {target.dtype}"
+        )
     with translated():
         out._tensor[...] = result._tensor
     out._record = result._record or out._record
@@ -207,7 +210,7 @@ def same_dtype(op: str, *values: Any) -> list[Tensor]:
     tensors = [x for x in values if isinstance(x, Tensor)]
     if len({x.dtype for x in tensors}) > 1:
         raise MXNetError(
-            f"{op}: the arrays have types {[x.dtype.name for x in tensors]}; convert with astype"
+            f"{op}: needs arrays of one dtype, not {[x.dtype.name for x in tensors]}; convert with astype"
         )
     for x in (x for x in values if not isinstance(x, Tensor | numbers.Real | np.bool_)):
         raise TypeError(f"{op}: type {type(x).__name__} is not supported; make an NDArray of it")

@@ -68,15 +68,17 @@ def is_training() -> bool:
 def mark_variables(variables: Any, gradients: Any, grad_reqs: str | Sequence[str] = "write") -> None:
     """Make `variables` leaves whose gradients go to `gradients`.
 
-    Each `grad_reqs` is "write", "add" or "null".
+    `grad_reqs`, or each item of it, is "write", "add" or "null".
     """
     arrays, targets = _listed(variables), _listed(gradients)
     requests = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else grad_reqs
     for x, target, grad_req in zip(arrays, targets, requests, strict=True):
-        if grad_req not in ("write", "add", "null") or (x.shape, x.dtype) != (target.shape, target.dtype):
+        if grad_req not in ("write", "add", "null"):
+            raise MXNetError(f"grad_req must be 'write', 'add' or 'null', not {grad_req!r}")
+        if (x.shape, x.dtype) != (target.shape, target.dtype):
             raise MXNetError(
-                f"grad_req must be 'write', 'add' or 'null' (it is {grad_req!r}), "
-                "and each gradient must have the shape and dtype of its array"
+                f"mark_variables: a gradient must have its array's shape {x.shape} and dtype "
+                f"{x.dtype.__name__}, not {target.shape} and {target.dtype.__name__}"
             )
         proxy = as_floats(x._tensor).detach().requires_grad_(grad_req != "null")
         x._record = Leaf(proxy._node, proxy=proxy, grad=target, grad_req=grad_req)
@@ -87,7 +89,10 @@ def backward(heads: Any, head_grads: Any = None, retain_graph: bool = False, tra
     arrays, seeds = _heads(heads, head_grads, "backward")
     history = _history(arrays)
     if not (leaves := _leaves_in(history)):
-        raise MXNetError("backward: none of the arrays that this came from requires a gradient")
+        raise MXNetError(
+            "backward: the heads were not computed from any array that requires a gradient; "
+            "call attach_grad() before recording"
+        )
     grads = _gradients_of(arrays, seeds, leaves, False, train_mode)
     with translated(), recording(False):
         for leaf, gradient in zip(leaves, grads, strict=True):

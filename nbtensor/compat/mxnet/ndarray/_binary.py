@@ -80,7 +80,10 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Return `x` where `condition` is not zero, and else `y`. A vector chooses whole rows."""
     x, y = same_dtype("where", x, y)
     if x.shape != y.shape or condition.shape not in (x.shape, x.shape[:1]):
-        raise ValueError(f"where: the shapes {condition.shape}, {x.shape} and {y.shape} do not fit")
+        raise ValueError(
+            "where: needs x and y of one shape, and a condition of that shape or of its first axis, "
+            f"not x {x.shape}, y {y.shape} and condition {condition.shape}"
+        )
     return nbt.where(condition.reshape(*condition.shape, *[1] * (x.ndim - condition.ndim)), x, y)
 
 

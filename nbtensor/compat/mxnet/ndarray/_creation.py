@@ -74,7 +74,8 @@ def arange(
     first, last = (0, start) if stop is None else (start, stop)
     if not step or repeat < 1 or (last - first) / step <= 0:
         raise MXNetError(
-            f"arange: there is nothing from {first} to {last} in steps of {step}, {repeat} times"
+            f"arange: needs a range that is not empty and repeat >= 1, not {first} to {last} in steps of "
+            f"{step} with repeat={repeat}"
         )
     whole = all(value % 1 == 0 for value in (first, last, step))
     count = len(range(int(first), int(last), int(step))) if whole else math.ceil((last - first) / step)

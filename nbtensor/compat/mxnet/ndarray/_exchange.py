@@ -63,7 +63,7 @@ def _arrays_of(found: Any) -> Any:
 def from_tensor(tensor: Tensor) -> Any:
     """Return an array over the memory of an nbtensor tensor. No gradient flows between the two."""
     if not isinstance(tensor, Tensor) or tensor.dtype.kind == "c":
-        raise TypeError(f"an NDArray holds a real Tensor, not {tensor!r:.60}")
+        raise TypeError(f"from_tensor: needs an nbtensor Tensor that is not complex, not {tensor!r:.60}")
     number = int(tensor.device.partition(":")[2] or 0)
     if is_cuda(tensor.device):
         return wrapped(tensor.detach(), gpu(number))
@@ -78,12 +78,13 @@ def from_numpy(ndarray: Any, zero_copy: bool = True) -> Any:
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy: needs a NumPy array, not a {type(ndarray).__name__}")
     if ndarray.dtype.kind not in "biuf":
-        raise ValueError(f"from_numpy: {ndarray.dtype} is not supported")
+        raise ValueError(f"from_numpy: needs bools, integers or floats, not {ndarray.dtype}")
     if not zero_copy:
         return _creation.array(ndarray, dtype=ndarray.dtype)
     if not (ndarray.flags.c_contiguous and ndarray.flags.aligned and ndarray.dtype.isnative):
         raise ValueError(
-            "from_numpy: only C-contiguous arrays in native form can be shared; pass zero_copy=False"
+            "from_numpy: only aligned, C-contiguous arrays in native byte order can be shared; "
+            "pass zero_copy=False"
         )
     array = from_tensor(nbt.asarray(ndarray))
     ndarray.flags.writeable = False

@@ -36,7 +36,7 @@ def FullyConnected(
     flatten: bool = True,
 ) -> Tensor:
     """Return ``data @ weight.T + bias``, over all axes but the first, or without `flatten` over the last."""
-    bias = _checked("FullyConnected", data, weight, bias, no_bias, num_hidden)
+    bias = _validated_bias("FullyConnected", data, weight, bias, no_bias, num_hidden)
     return functional.linear(
         data.reshape(len(data), math.prod(data.shape[1:])) if flatten else data, weight, bias
     )
@@ -61,11 +61,11 @@ def Convolution(
 ) -> Tensor:
     """Return the convolution of sequences or images."""
     op = "Convolution"
-    bias, axes = _checked(op, data, weight, bias, no_bias, num_filter), _spatial(data, layout, op)
+    bias, axes = _validated_bias(op, data, weight, bias, no_bias, num_filter), _spatial_rank(data, layout, op)
     if kernel is not None and shapes.as_shape(kernel, op) != weight.shape[2:]:
         raise ValueError(f"{op}: a weight of shape {weight.shape} does not have the kernel {kernel}")
     strides, paddings, dilations = (
-        _each(value, default, axes, op) for value, default in ((stride, 1), (pad, 0), (dilate, 1))
+        _per_axis(value, default, axes, op) for value, default in ((stride, 1), (pad, 0), (dilate, 1))
     )
     return (functional.conv1d, functional.conv2d)[axes - 1](
         data, weight, bias, strides, paddings, dilations, num_group
@@ -88,15 +88,16 @@ def Pooling(
 ) -> Tensor:
     """Return the "max", "avg" or "sum" of each window. The "full" convention keeps a last, partial window."""
     op = "Pooling"
-    axes = _spatial(data, layout, op)
+    axes = _spatial_rank(data, layout, op)
     if pool_type not in ("max", "avg", "sum") or pooling_convention not in ("valid", "full"):
         raise NotImplementedError(
-            f"{op}: {pool_type!r} with the convention {pooling_convention!r} is not supported"
+            f"{op}: needs pool_type 'max', 'avg' or 'sum', and pooling_convention 'valid' or 'full', "
+            f"not {pool_type!r} and {pooling_convention!r}"
         )
     if global_pool:
         kernel, stride, pad = data.shape[2:], (), ()
     sizes, strides, paddings = (
-        _each(value, default, axes, op) for value, default in ((kernel, 0), (stride, 1), (pad, 0))
+        _per_axis(value, default, axes, op) for value, default in ((kernel, 0), (stride, 1), (pad, 0))
     )
     ends = zip(data.shape[2:], sizes, strides, paddings, strict=True)
     beyond = [  # the extra padding that completes the last window
@@ -158,7 +159,10 @@ def LeakyReLU(
             else functional.elu(data, SELU_ALPHA) * SELU_SCALE
         )
     if act_type != "gelu":
-        raise ValueError(f"LeakyReLU: act_type {act_type!r} is unknown, or lacks its gamma")
+        raise ValueError(
+            "LeakyReLU: act_type must be 'leaky', 'elu', 'selu', 'gelu', 'rrelu', or 'prelu' with a gamma, "
+            f"not {act_type!r}"
+        )
     return functional.gelu(data)
 
 
@@ -183,7 +187,7 @@ def Dropout(
     return data * (kept.astype(data.dtype) * (1 / (1 - p) if p < 1 else 0))
 
 
-def _checked(
+def _validated_bias(
     op: str, data: Tensor, weight: Tensor, bias: Tensor | None, no_bias: bool, count: int | None
 ) -> Any:
     """Validate a layer's arguments, and return the bias to use, or None."""
@@ -195,7 +199,7 @@ def _checked(
     return None if no_bias else bias
 
 
-def _spatial(data: Tensor, layout: str | None, op: str) -> int:
+def _spatial_rank(data: Tensor, layout: str | None, op: str) -> int:
     if data.ndim not in (3, 4) or layout not in (None, "NCW", "NCHW"):
         raise NotImplementedError(
             f"{op}: only NCW and NCHW are supported, not shape {data.shape} as {layout}"
@@ -203,7 +207,7 @@ def _spatial(data: Tensor, layout: str | None, op: str) -> int:
     return data.ndim - 2
 
 
-def _each(value: Any, default: int, axes: int, op: str) -> Shape:
+def _per_axis(value: Any, default: int, axes: int, op: str) -> Shape:
     sizes = shapes.as_shape(() if value is None else value, op) or (default,) * axes
     if len(sizes) != axes:
         raise ValueError(f"{op}: {value!r} must have a size for each of {axes} axes")

@@ -38,13 +38,13 @@ def resolved_shape(shape: Shape, codes: Any, reverse: bool) -> Shape:
                     size // first if second == -1 else second,
                 )
                 if first * second != size or min(first, second) < 0:
-                    raise ValueError(f"reshape: the codes {given} do not split a size of {size}")
+                    raise ValueError(f"reshape: the two sizes after -4 in {given} must multiply to {size}")
                 out += first, second
             else:
                 out.append(code)
                 del sizes[:1]
     except (IndexError, ZeroDivisionError):
-        raise ValueError(f"reshape: the codes {given} do not fit shape {shape}") from None
+        raise ValueError(f"reshape: the special values in {given} do not fit shape {shape}") from None
     return tuple(reversed(out) if reverse else out)
 
 
@@ -151,7 +151,7 @@ def broadcast_like(lhs: Tensor, rhs: Tensor, lhs_axes: Any = None, rhs_axes: Any
     if lhs_axes is None and rhs_axes is None:
         return nbt.broadcast_to(lhs, rhs.shape)
     if lhs_axes is None or rhs_axes is None or not (axes := shapes.as_ints(rhs_axes, "axis", op)):
-        raise ValueError(f"{op}: give both lhs_axes and rhs_axes, and not empty, or else neither")
+        raise ValueError(f"{op}: give both lhs_axes and rhs_axes, each with at least one axis, or neither")
     return _broadcast(lhs, lhs_axes, tuple(rhs.shape[shapes.as_axis(k, rhs.ndim, op)] for k in axes), op)
 
 
@@ -159,7 +159,8 @@ def _broadcast(x: Tensor, axis: Any, sizes: Shape, op: str) -> Tensor:
     axes = shapes.as_ordered_axes(axis, x.ndim, op)
     if len(axes) != len(sizes) or any(x.shape[k] != 1 for k in axes):
         raise ValueError(
-            f"{op}: axes {axes} of shape {x.shape} must have size 1, and as many sizes as {sizes}"
+            f"{op}: needs axes of size 1 and a new size for each, not axes {axes} of shape {x.shape} "
+            f"with sizes {sizes}"
         )
     return nbt.broadcast_to(
         x, [sizes[axes.index(k)] if k in axes else size for k, size in enumerate(x.shape)]
@@ -205,7 +206,10 @@ def pad(data: Tensor, mode: Any, pad_width: Any, constant_value: float = 0) -> T
     """Return `data` padded. `pad_width` has a size before and after for each axis in turn."""
     widths: Any = shapes.as_shape(pad_width, "pad")
     if mode not in ("constant", "edge", "reflect") or len(widths) != 2 * data.ndim:
-        raise ValueError(f"pad: needs mode 'constant', 'edge' or 'reflect', and {2 * data.ndim} widths")
+        raise ValueError(
+            f"pad: needs mode 'constant', 'edge' or 'reflect', and {2 * data.ndim} widths, "
+            f"not {mode!r} and {len(widths)}"
+        )
     fill = same_dtype("pad", data, constant_value)[1]
     return nbt.pad(data, np.reshape(widths, (-1, 2)).tolist(), mode, constant_values=fill)
 
