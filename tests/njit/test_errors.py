@@ -54,6 +54,7 @@ def test_an_error_at_run_time_names_the_line(line, kind, message):
         ("total += np.exp(x, where=True)[0]", r"only as np.exp\(x, out=None\)"),
         ("total += pow(n, 2, 3)", r"only as pow\(x, y\)"),
         ("total += np.linalg.det(x)", "2-d array, not a 1-d one"),
+        ("total += np.linalg.norm(x.reshape(2, 3), 1, axis=(0, 1))", "is a matrix norm"),
         ("total, _ = 1, 2, 3", "needs 2 values, but gets 3"),
         ("total += later; later = 1", "`later` has no value"),
         ("total += np.reciprocal(n)", "needs floats"),

@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from nbtensor._frontend.typed.numpy_loops import as_floats, require_rank
+from nbtensor._frontend.typed.numpy_loops import as_floats, refuse, require_rank
 
 __all__ = ["cholesky", "det", "inv", "norm", "slogdet", "solve"]
 
@@ -15,6 +15,8 @@ def norm(x, ord=None, axis=None):
     size = np.abs(as_floats(x))
     if ord is not None and axis is None:
         require_rank("np.linalg.norm with ord and no axis", x, 1)
+    if ord is not None and axis is not None and np.size(axis) > 1:
+        refuse("np.linalg.norm with ord and two axes is a matrix norm, which cannot be compiled")
     if ord is None or ord == 2:
         largest = np.max(size, axis, keepdims=True) if size.size else np.sum(size, axis, keepdims=True)
         scale = np.exp2(
