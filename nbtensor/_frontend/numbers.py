@@ -162,11 +162,11 @@ class Numbers:
             if isinstance(found, np.bool_):
                 return self._from_numpy(self.tensor(bool(found)))
             return as_python(found)
-        if function in (np.max, np.min):
+        if function in (np.max, np.min) or (our_reduction and len(values) == 1):  # these propagate NaN
             if len(values) != 1:
                 return NotImplemented
             given = values[0] if isinstance(values[0], tuple) else values
-            extreme = maximum if function is np.max else minimum
+            extreme = maximum if name == "max" else minimum
             return self._from_numpy(functools.reduce(extreme, self._tensors(given, self.dtype_of(*given))))
         found = self._dispatch(OUR_NAMES.get(name, name), values, from_math, builtin)
         return found if from_math or builtin else self._from_numpy(found)

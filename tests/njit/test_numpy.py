@@ -116,3 +116,8 @@ def test_order_among_ties_and_nan():
     for size in range(1, 80):
         x = random.choice([*range(9), *[np.nan] * (size % 3 == 0)], size).astype(float)
         np.testing.assert_equal(compiled(x), ordered(x))
+
+
+def test_our_extremes_propagate_nan_in_a_scalar_function():
+    extremes = nbt.elementwise(lambda x: (nbt.max((2.0, x)), nbt.min((2.0, x))))
+    np.testing.assert_array_equal(extremes([1.0, np.nan]), [[2, np.nan], [1, np.nan]])
