@@ -77,7 +77,7 @@ def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Formula
 
 def _step(op: Any, registers: tuple[int, ...]) -> FormulaStep:
     if op.loop is None:
-        if op.primitive.name not in ("astype", "copy"):
+        if op.primitive.name != "copy":  # which is also the primitive of a cast
             raise TypeError(f"{op.primitive.name} cannot be compiled into a loop")
         return FormulaStep(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
     if not op.loop.compiles:
