@@ -16,7 +16,7 @@ import numpy as np
 from nbtensor._njit import scalar_ops
 from nbtensor._njit.analysis import aliases, depending
 from nbtensor._njit.builder import LoopBuilder
-from nbtensor._njit.dependences import Dependences, mark_promises
+from nbtensor._njit.dependences import Dependences, array_name, trust_prange
 from nbtensor._njit.formulas import larger, nan_larger, nan_smaller, smaller
 from nbtensor._njit.program import (
     PRIVATE,
@@ -33,7 +33,7 @@ from nbtensor._njit.program import (
 from nbtensor._njit.rewriting import Rewriter, simplified
 
 MAX_CHUNKS = 64  # on the CPU, and so the most threads that one loop can use
-MAX_GPU_CHUNKS = 1 << 20
+MAX_GPU_CHUNKS = 1 << 20  # the threads of one kernel, beyond which each runs several iterations
 MAX_GPU_REDUCTION_CHUNKS = 1 << 13  # fewer, since a single thread combines the partial results
 
 # For each op by which a variable may be reduced, the op that combines the results of two chunks.
@@ -48,7 +48,7 @@ _COMBINERS: dict[str, Callable[..., Any]] = {
 
 
 def chunked(program: LoopProgram, on_gpu: bool) -> tuple[LoopProgram, dict[str, str]]:
-    """Return the chunked program, and why each parallel loop that stays serial does, by source line."""
+    """Return the chunked program, and by source line, the reason for each parallel loop that stays serial."""
     if not any(op.kind is Opcode.LOOP and op.detail.parallel is not None for op in program.body.walk()):
         return program, {}
     rewriter = _Chunking(on_gpu)
@@ -102,7 +102,7 @@ class _Chunking(PartialReductions):
             return Rewriter.loop(self, op, inputs)
         b, (body,), count = self.b, op.blocks, inputs[0]
         _mark_private(body)
-        mark_promises(op)
+        trust_prange(op)
         combiners = [_combiner_of(body, k) for k in range(1, len(body.parameters))]
         dependences = Dependences(op)
         if reason := _serial_reason(op, combiners, dependences):
@@ -145,15 +145,15 @@ def _serial_reason(loop: Op, combiners: Sequence[Any], dependences: Dependences)
     """Return why `loop` cannot run in parallel, or None if it can."""
     (body,) = loop.blocks
     if not loop.is_counted:
-        return "it can end early"
+        return "a `break` or `return` can make it end early"
     for combiner, x in zip(combiners, body.parameters[1:], strict=True):
         if combiner is None:
-            name = x.name or "a variable"
-            return f"`{name}` is carried between iterations, but not as a sum, product, min or max"
+            name = f"`{x.name}`" if x.name else "a variable"
+            return f"{name} is carried between iterations, but not as a sum, product, min or max"
     varying = depending(body, body.parameters[0])
     for op in body.walk():
         if op.kind is Opcode.STORE and op.detail != PRIVATE and op.inputs[1] not in varying:
-            return f"its iterations write to the same elements of `{op.inputs[0].name or 'an array'}`"
+            return f"its iterations write to the same elements of {array_name(op.inputs[0])}"
     return dependences.serial_reason
 
 

@@ -35,7 +35,7 @@ class Formula(NamedTuple):
     cheap: bool = False
     unvectorized: str | None = None
 
-    def has_slope(self, position: int) -> bool:
+    def has_derivative(self, position: int) -> bool:
         """Return whether the derivative with respect to this operand may be nonzero."""
         if self.primitive is None:
             return True
@@ -77,11 +77,11 @@ def steps_of(function: Callable[..., Any], dtypes: tuple[DType, ...]) -> Formula
 
 def _step(op: Any, registers: tuple[int, ...]) -> FormulaStep:
     if op.loop is None:
-        if op.primitive.name not in ("astype", "copy"):
-            raise TypeError(f"{op.primitive.name} has no compiled form")
+        if op.primitive.name != "copy":  # which is also the primitive of a cast
+            raise TypeError(f"{op.primitive.name} cannot be compiled into a loop")
         return FormulaStep(CAST, registers, (op.inputs[0].dtype,), op.result.dtype)
     if not op.loop.compiles:
-        raise TypeError(f"{op.primitive.name} has no compiled form")
+        raise TypeError(f"{op.primitive.name} cannot be compiled into a loop")
     step, record = op.loop.program.steps[0], op.loop.op
     formula = Formula(
         record.name, step.expression, op.primitive, op.loop.ufunc, record.cheap, record.unvectorized

@@ -34,7 +34,7 @@ class Opcode(enum.Enum):
     LOAD = enum.auto()  # pointer, index; a set of `Ownership`s
     STORE = enum.auto()  # pointer, index, value; a set of `Ownership`s
     ADD_TO = enum.auto()  # as for STORE, but it adds the value to the element
-    ALLOCATE = enum.auto()  # size, then live pointers; an AllocationSite. Output 2 is the shadow
+    ALLOCATE = enum.auto()  # size, then live pointers; an AllocationSite. A second output is a shadow
     PRODUCT = enum.auto()  # c += a @ b: m, n, k, then a pointer, an offset and two strides for a, b and c
     IF = enum.auto()  # condition
     LOOP = enum.auto()  # maximum trip count, then the initial carried values; a LoopInfo
@@ -144,7 +144,10 @@ class Value:
         return self.op is not None and self.op.kind is Opcode.COMPUTE and self.op.detail.name == name
 
     def __bool__(self) -> bool:
-        raise TypeError("this needs a constant, but gets a value that is known only when the function runs")
+        raise TypeError(
+            "a constant is needed here, but this value is known only when the function runs; "
+            "write a literal, or use a global or a closure variable"
+        )
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._frontend.typed import arithmetic, numpy_loops
+from nbtensor._frontend.typed import arithmetic, linalg_loops, numpy_loops
 from nbtensor._frontend.typed.numpy_functions import NumPy
 from nbtensor._njit import scalar_ops
+from nbtensor._ops.elementwise import RECORDS
 from tests.njit.checks import check, defined
 
 RANDOM = np.random.default_rng(2)
@@ -58,13 +59,20 @@ def test_products_have_second_derivatives():
 
 
 def test_each_function_has_a_case():
-    names = {*numpy_loops.__all__, *(name[3:] for name in vars(NumPy) if name.startswith("np_"))}
+    names = {name[3:] for name in vars(NumPy) if name.startswith("np_")}
+    names |= {*numpy_loops.__all__, *linalg_loops.__all__}
     assert {name for name in names if f".{name}(" not in "".join(CASES.values())} == set()
 
 
 def test_each_elementwise_op_is_found_by_its_name():
-    ops = {getattr(nbt, name) for name in arithmetic._KNOWN}
-    assert [op.__name__ for op in ops if scalar_ops.BY_NAME.get(op.__name__) is not op] == []
+    names = {name for name in RECORDS if name in vars(nbt)} - {"min", "max"} | arithmetic._KNOWN
+    assert [name for name in names if scalar_ops.BY_NAME.get(name) is not getattr(nbt, name)] == []
+
+
+def test_numpys_name_for_an_op_leads_to_ours():
+    for name, op in vars(nbt).items():
+        if isinstance(ufunc := getattr(np, name, None), np.ufunc) and op.__name__ in arithmetic._KNOWN:
+            assert arithmetic.ufunc_name(ufunc.__name__) == op.__name__
 
 
 def test_a_norm_neither_overflows_nor_has_a_gradient_at_zero():
@@ -108,3 +116,8 @@ def test_order_among_ties_and_nan():
     for size in range(1, 80):
         x = random.choice([*range(9), *[np.nan] * (size % 3 == 0)], size).astype(float)
         np.testing.assert_equal(compiled(x), ordered(x))
+
+
+def test_our_extremes_propagate_nan_in_a_scalar_function():
+    extremes = nbt.elementwise(lambda x: (nbt.max((2.0, x)), nbt.min((2.0, x))))
+    np.testing.assert_array_equal(extremes([1.0, np.nan]), [[2, np.nan], [1, np.nan]])
