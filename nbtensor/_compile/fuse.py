@@ -17,14 +17,14 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from nbtensor._base.diagnostics import Location, PerformanceWarning, warn
-from nbtensor._base.scopes import Scope, calls
 from nbtensor._compile import captured_arrays
 from nbtensor._compile.code_analysis import CodeAnalysis
 from nbtensor._compile.guard_code import CacheMiss
-from nbtensor._compile.guards import Guards, first_difference
+from nbtensor._compile.guards import Guards
 from nbtensor._compile.interpreter import run_so_far
 from nbtensor._compile.purity import is_immutable
 from nbtensor._compile.replay import ALIASED, Replay
+from nbtensor._compile.side_effects import detecting_calls, first_difference
 from nbtensor._core.apply import node_of
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.state import as_tensor, device_of
@@ -216,7 +216,7 @@ class Fused(Generic[Parameters, Result]):
         trace.caller = sys._getframe()
         with traced_by(trace):
             try:
-                with _detecting_calls(trace, guards.assumed_getattrs, ran := set[types.CodeType]()):
+                with detecting_calls(trace, guards.assumed_getattrs, ran := set[types.CodeType]()):
                     # Ops add symbols and compute nothing, so `result` holds abstract tensors.
                     result = self._run(arguments, options)
                 trace.pick_selections()
@@ -308,22 +308,6 @@ def _refresh_view_nodes(tensors: Sequence[Tensor]) -> None:
     for x in tensors:
         with contextlib.suppress(RuntimeError):  # an op that uses the tensor will raise this again
             node_of(x)
-
-
-def _detecting_calls(
-    trace: Trace, codes: set[types.CodeType], ran: set[types.CodeType]
-) -> contextlib.AbstractContextManager[Any]:
-    """Within the block, add to `ran` each of `codes` that is called before the trace is abandoned."""
-
-    def watch(frame: types.FrameType, *_: Any) -> None:
-        if trace.is_abandoned:
-            stop()
-        elif frame.f_code in codes:
-            ran.add(frame.f_code)
-
-    install = sys.settrace if sys.gettrace() is None else sys.setprofile  # `settrace` sees far fewer events
-    start, stop = (functools.partial(install, function) for function in (watch, None))
-    return Scope(calls(start), calls(stop)) if codes else contextlib.nullcontext()
 
 
 def _note(event: Event) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 
 from nbtensor._base.dtypes import Array
 from nbtensor._compile.code_analysis import CodeAnalysis, Origin
-from nbtensor._compile.guard_code import CacheMiss, GuardCode
+from nbtensor._compile.guard_code import GuardCode
 from nbtensor._compile.introspection import (
     CELL_CONTENTS,
     CONTAINERS,
@@ -40,7 +40,6 @@ from nbtensor._compile.purity import (
     is_library,
     is_pure,
     is_transparent,
-    same,
 )
 from nbtensor._core.state import is_tracked
 from nbtensor._graph.abstract import is_abstract
@@ -451,25 +450,3 @@ class Guards(GuardCode):
             else:
                 self._module(module, Origin(name, origin.location))
                 self._module(sys.modules[name.partition(".")[0]], Origin(name, origin.location))
-
-
-def first_difference(before: Guards, after: Guards) -> tuple[CacheMiss | None, bool]:
-    """Return the first thing that a call changed, and whether it is a number, such as a counter."""
-    if after.escaped is not None:
-        return CacheMiss(*after.escaped[:2]), False
-    old, new = (list(guards.scope.values()) for guards in (before, after))
-    for k, (a, b) in enumerate(zip(old, new, strict=False)):
-        if not (
-            same(a, b)
-            or type(a) is type(b) is CacheMiss
-            or (type(a) is types.MappingProxyType and type(b) is type(a))
-        ):
-            miss = next((x for x in old[k:] if type(x) is CacheMiss), CacheMiss("its state", None))
-            return miss, type(a) in (int, float) and type(b) in (int, float)
-    for a, b in zip(before.lines, after.lines, strict=False):
-        if a != b:
-            return before.scope.get(a.rpartition(" ")[2], CacheMiss("its state", None)), False
-    old_ids, new_ids = ([*map(id, (*guards.tensors, *guards.arrays))] for guards in (before, after))
-    if old_ids != new_ids or len(before.lines) != len(after.lines):
-        return CacheMiss("which tensors it holds", None), False
-    return None, False

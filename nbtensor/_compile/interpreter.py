@@ -12,14 +12,14 @@ from typing import Any
 
 from nbtensor._base.dtypes import Array, float64
 from nbtensor._base.windows import Window
-from nbtensor._compile import replay
-from nbtensor._compile.program import CompiledProgram
+from nbtensor._compile.program import CompiledProgram, sources_and_updates
 from nbtensor._core import targets
 from nbtensor._core.state import storage_of
 from nbtensor._graph.abstract import InputSource, viewed
-from nbtensor._graph.builder import Builder, store
+from nbtensor._graph.builder import Builder
 from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import UNOWNED, Kind, Symbol, ancestors, loop_of
+from nbtensor._graph.writes import store
 from nbtensor._kernels.scalar import program as scalar
 from nbtensor._kernels.scalar.fold import Fold
 
@@ -31,7 +31,7 @@ LARGEST_BROADCAST = 1 << 24  # elements; a larger broadcast must be fused, so th
 def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
     """Return real arrays for `symbols`. With `with_effects`, also perform the trace's writes and effects."""
     if trace.graph.size <= MAX_COMPILED_SYMBOLS:
-        return replay.compile_and_run(trace, symbols, with_effects)
+        return compile_and_run(trace, symbols, with_effects)
     buffers = {x.source: x for x in trace.sources.buffers.values() if x.source}
     written = [source for source in buffers if source.is_written and with_effects]
     results = [*symbols, *(buffers[source].value for source in written)]
@@ -39,7 +39,7 @@ def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> 
     if len(needed) <= MAX_COMPILED_SYMBOLS or any(
         x.size > LARGEST_BROADCAST and x.is_expanded and x.kind is not Kind.VIEW for x in needed
     ):
-        return replay.compile_and_run(trace, symbols, with_effects)
+        return compile_and_run(trace, symbols, with_effects)
     given = {x.symbol: x.vector if x.snapshot is None else x.snapshot for x in buffers}
     found = _Interpreter(needed, results, given).run()
     for source, vector in zip(written, found[len(symbols) :], strict=True):
@@ -47,6 +47,17 @@ def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> 
         values = viewed(vector, source.window, source.array.dtype)
         targets.kernel_package(source.symbol.device).elementwise.assign(source.array, values)
     return found[: len(symbols)]
+
+
+def compile_and_run(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
+    """Do as `run_so_far` does, with a compiled program."""
+    sources, updates = sources_and_updates(trace)
+    program = CompiledProgram(
+        trace.graph if with_effects else Builder(), sources, symbols, updates if with_effects else []
+    )
+    for source in (source for source in sources if source.is_written and with_effects):
+        storage_of(source.owner).before_write(source.array, True, None)  # type: ignore[arg-type]
+    return list(program.run(*[sources[k].as_first_read() for k in program.inputs]))
 
 
 class _Interpreter:

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.critical_sections import no_fork
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType, uint8
@@ -34,17 +33,26 @@ from nbtensor._compile.commands import (
     Undo,
     operand_of,
 )
+from nbtensor._compile.program_scope import SCOPE
 from nbtensor._compile.schedule import InputUpdate, Schedule
 from nbtensor._core import targets
 from nbtensor._graph import loops
-from nbtensor._graph.abstract import InputSource, vector_of, viewed
+from nbtensor._graph.abstract import InputSource
 from nbtensor._graph.builder import Builder
+from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Kind, Symbol, listing
-from nbtensor._kernels import cpu, cuda
+from nbtensor._kernels import cpu
 from nbtensor._kernels.scalar.nest import Launch, Memory
-from nbtensor._runtime import blas_threads, buffer_pool, executor
+from nbtensor._runtime import buffer_pool, executor
 from nbtensor._runtime.cuda.discovery import gpu_for
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
+
+
+def sources_and_updates(trace: TraceState) -> tuple[list[InputSource], list[InputUpdate]]:
+    """Return the inputs of a trace, and its writes to them, as `CompiledProgram` takes them."""
+    pairs = [(buffer.source, buffer.value) for buffer in trace.sources.buffers.values() if buffer.source]
+    updates = [InputUpdate(x.symbol, x.window, value) for x, value in pairs if x.is_written]
+    return [x for x, _ in pairs], updates
 
 
 class CompiledProgram:
@@ -67,7 +75,7 @@ class CompiledProgram:
         self._sources = [sources[k] for k in self.inputs]
         ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
         self.elements_per_op = sum(ops) // max(1, len(ops))
-        self._schedule, self._scope = schedule, dict(_SCOPE)
+        self._schedule, self._scope = schedule, dict(SCOPE)
         # For each memory, the variable of the array that holds it, and its offset there in bytes.
         self._locations: dict[Memory, tuple[str, int]] = {}
         self._slots = {"frame": executor.FRAME_SLOT}  # where the executor finds the address of each variable
@@ -344,66 +352,3 @@ class CompiledProgram:
             kind = self._constant((command.name, x.window.shape, x.dtype))
             lines.append(f"{self._locations[x.memory][0]} = checked_result(found, {k}, *{kind})")
         return [*lines, "found = None"]
-
-
-def _aligned(size: int) -> Array:
-    memory = np.empty(size + ALIGNMENT, uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :]
-
-
-def _large(shape: Shape, dtype: DType) -> Array:
-    """Allocate an array that is aligned to a cache line, as the pool's blocks are."""
-    if (size := int(np.prod(shape)) * dtype.itemsize) < buffer_pool.POOLED_BYTES:
-        return _aligned(size)[:size].view(dtype).reshape(shape)
-    return buffer_pool.empty(shape, dtype)
-
-
-def _with_blas(run: Callable[..., int], frame: Array, *arrays: Array) -> int:
-    with no_fork():
-        return blas_threads.with_one_thread(lambda threads: run(frame, executor.control(threads), *arrays))
-
-
-def _report(function: Callable[..., Any], *arrays: Array) -> None:
-    """Call a failed check's function, which should raise."""
-    function(*arrays)
-    raise RuntimeError("fuse: a tensor changed while it was being checked")
-
-
-def _call_in_reverse(calls: Sequence[Sequence[Any]]) -> None:
-    for function, *arrays in reversed(calls):
-        function(*arrays)
-
-
-def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Array) -> None:
-    """Run an op in Python, and copy what it returns into the program's own `results`."""
-    found = function(*arrays)
-    for number, target in results.items():
-        source = _checked_result(found, number, "a step", target.shape, target.dtype)
-        targets.kernel_package(target.device).elementwise.assign(target, source)
-
-
-def _checked_result(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
-    """Return result `number` of a call as a dense array. Kernels trust its shape and dtype, so check them."""
-    array = found[number] if isinstance(found, tuple | list) else found
-    if (array.shape, array.dtype) != (shape, dtype):
-        raise RuntimeError(f"fuse: {name} gave {array.dtype} of shape {array.shape}, not {dtype} of {shape}")
-    return array if array.flags.c_contiguous and array.flags.writeable else targets.duplicate(array)
-
-
-_SCOPE: dict[str, Any] = {
-    "SERIAL": executor.SERIAL,
-    "aligned": _aligned,
-    "call_in_reverse": _call_in_reverse,
-    "checked_result": _checked_result,
-    "control": executor.control,
-    "cuda": cuda,
-    "duplicate": targets.duplicate,
-    "empty_on": targets.empty,
-    "large": _large,
-    "redo": _redo,
-    "report": _report,
-    "small": np.empty,
-    "vector_of": vector_of,
-    "viewed": viewed,
-    "with_blas": _with_blas,
-}

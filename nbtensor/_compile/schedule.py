@@ -25,8 +25,9 @@ from nbtensor._compile.fusion_group import FusionGroup
 from nbtensor._compile.overwrites import sequence_writes
 from nbtensor._compile.patterns import KernelInstance, PatternCache
 from nbtensor._compile.storage import StoragePlan
-from nbtensor._graph.builder import Builder, store
+from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import FUSIBLE, UNOWNED, Call, Kind, Symbol, Write, ancestors, base_of, loop_of
+from nbtensor._graph.writes import store
 from nbtensor._kernels.scalar.nest import Memory
 
 # The cost of saving what a write replaces, in elements copied: for each element, and for each write.

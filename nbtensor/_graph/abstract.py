@@ -84,6 +84,10 @@ class InputSource:
     def vector(self) -> Array:
         return vector_of(self.array)
 
+    def as_first_read(self) -> Array:
+        """Return `array` with the values that the trace first read, before any change through NumPy."""
+        return self.array if self.snapshot is None else viewed(self.snapshot, self.window, self.array.dtype)
+
 
 class AbstractArray(DeviceArray):
     """An array with a layout but no values, whose `owner` is a `Buffer`.

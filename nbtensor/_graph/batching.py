@@ -14,7 +14,7 @@ from nbtensor._base import shapes
 from nbtensor._base.dtypes import Array, DType, bool_, int64
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernel_package, on_host
-from nbtensor._graph import loops, products
+from nbtensor._graph import loops, products, writes
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import Call, Kind, Loop, Symbol, ancestors, changes_state, loop_of
 from nbtensor._kernels.scalar.fold import truth_of
@@ -168,7 +168,7 @@ class Batcher:
             ]
             window = window.transposed(_moveaxis_order(len(window.shape), 0, axis))
             source = self._moveaxis(self.with_batch_axis(values), 0, axis)
-        found = graph.write(target, window, source, axis, batched_indices, adds, True)
+        found = writes.write(graph, target, window, source, axis, batched_indices, adds, True)
         return graph.view(found, Window.whole(target.shape))
 
     def _matmul(self, x: Symbol, left: BatchedSymbol, right: BatchedSymbol) -> Symbol:

@@ -13,20 +13,25 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import dtypes, indexing, shapes
-from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array, DType, bool_, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._core.targets import kernel_package
-from nbtensor._graph.symbols import FUSIBLE, BodyScope, Call, Kind, Symbol, Write, ancestors, base_of
-from nbtensor._kernels.scalar.fold import Fold, accumulator
+from nbtensor._graph.symbols import (
+    FUSIBLE,
+    BodyScope,
+    Call,
+    Kind,
+    Symbol,
+    ancestors,
+    base_of,
+    is_store_to,
+)
+from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, ScalarStep, cast, formula
 
 # Up to this many elements, NumPy computes an op on constants while the function is traced.
 MAX_CONSTANT_FOLDED = 1 << 12
-# Above this many elements, the library's parallel scatter-add is faster than a generated loop.
-MAX_GENERATED_SCATTER = 1 << 16
 
 _numbers = itertools.count()
 
@@ -120,7 +125,7 @@ class Builder:
         if dtype == base.dtype:
             if not window.offset and window == Window.whole(base.shape):
                 return base
-            if _is_store_to(base, window):  # store-to-load forwarding
+            if is_store_to(base, window):  # store-to-load forwarding
                 return self.broadcast(base.inputs[1], window.shape)
         elif dtype == dtypes.real_of(base.dtype) and not any(stride % 2 for stride in window.strides):
             numbers = Window(window.offset // 2, window.shape, tuple(n // 2 for n in window.strides))
@@ -249,10 +254,10 @@ class Builder:
         `in_bounds` promises that they are int64 and not negative.
         """
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
-        indices = indices if in_bounds else self._clamped(indices, x.shape[axis:])
+        indices = indices if in_bounds else self.clamp_indices(indices, x.shape[axis:])
         return self.interned(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
 
-    def _clamped(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
+    def clamp_indices(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
         """Wrap negative indices, and clamp all of them into bounds.
 
         A separate check reports a bad index, but may run after the access, so the access itself must be safe.
@@ -265,92 +270,6 @@ class Builder:
             )
             for index, size in zip(indices, sizes, strict=False)
         ]
-
-    def write(
-        self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool,
-        in_bounds: bool = False,
-    ) -> Symbol:  # fmt: skip
-        """Return `base` with `values` stored or added in `window`, at any `indices` from `axis` on."""
-        window, shape = window.plain(), window.shape
-        if indices:
-            shape = indexing.gathered_shape(shape, axis, [index.shape for index in indices])
-        if 0 in shape or not base.size:
-            return base
-        values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
-        # If every element is replaced, the result does not depend on `base`.
-        if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
-            return self.dense(self.with_window(values, lambda own: own.broadcast(shape).transposed(order)))
-        if not (indices or adds) and _is_store_to(base, window):  # the earlier store is dead
-            base = base.inputs[0]
-        if not indices and values.is_expanded and (merged := self._write_as_select(base, window, values)):
-            return merged
-        if not (indices or adds):
-            inputs = [base, self.broadcast(values, shape)]
-            return self.interned(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
-        repeats = any(index.size > 1 for index in indices)
-        # A single index cannot repeat, so a load and a store will do, at a cost of the values' size alone.
-        if adds and indices and not repeats and base.dtype.kind in "fVciu":
-            old = self.gather(self.view(base, window), axis, indices, in_bounds)
-            add = formula("x + y", (base.dtype,) * 2, base.dtype, dtypes.computed(base.dtype))
-            values = self.evaluate(add, [old, values])
-            adds = False
-        indices = list(indices) if in_bounds else self._clamped(indices, window.shape[axis:])
-        large = max(math.prod(shape), base.size) > MAX_GENERATED_SCATTER
-        if (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds)):
-            return self._written_by_library(base, Write(window, axis, adds), values, indices)
-        if adds and dtypes.is_inexact(base.dtype) and base.dtype != accumulator(base.dtype):
-            total = self.write(self.copy(base, accumulator(base.dtype)), window, values, axis, indices, adds)
-            return self.copy(total, base.dtype)
-        inputs = [base, self.broadcast(values, shape), *indices]
-        return self.interned(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
-
-    def _write_as_select(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
-        """Express a write to a strided box of `base` as a `where`, so that broadcast values need no memory.
-
-        Returns None if the window is no such box, or if `base` is not an elementwise result or a view.
-        """
-        if base.kind not in (Kind.MAP, Kind.VIEW) or not (found := window.coordinates(base.shape)):
-            return None
-        (start, steps), ndim = found, len(base.shape)
-        moves = [(k, axis, n) for k, step in enumerate(steps) for axis, n in enumerate(step) if n]
-        if not len(moves) == len({k for k, _, _ in moves}) == len({axis for _, axis, _ in moves}):
-            return None
-        along = {axis: (k, n) for k, axis, n in moves}
-        inside = self.constant(np.array(True), base.device)
-
-        def aligned(own: Window) -> Window:
-            pairs = [
-                (own.shape[along[a][0]], own.strides[along[a][0]]) if a in along else (1, 0)
-                for a in range(ndim)
-            ]
-            return Window(own.offset, *zip(*pairs, strict=True))
-
-        values = self.with_window(self.broadcast(values, window.shape), aligned)
-        both = formula("x & y", (bool_, bool_), bool_).steps[0]
-        for axis, size in enumerate(base.shape):
-            count, step = values.shape[axis], along.get(axis, (0, 1))[1]
-            if (count, step) != (size, 1):
-                places, rest = np.divmod(np.arange(size) - start[axis], step)
-                mask = (rest == 0) & (places >= 0) & (places < count)
-                inside = self.map(
-                    both, [inside, self.constant(mask.reshape(-1, *[1] * (ndim - axis - 1)), base.device)]
-                )
-                if count > 1:
-                    values = self.gather(values, axis, [self.constant(places.clip(0), base.device)])
-        return self.map(
-            formula("select(x, y, z)", (bool_, *[base.dtype] * 2), base.dtype).steps[0],
-            [inside, values, base],
-        )
-
-    def _written_by_library(
-        self, base: Symbol, write: Write, values: Symbol, indices: list[Symbol]
-    ) -> Symbol:
-        def written(dense: Array, source: Array, *picks: Array) -> Array:
-            out = kernel_package(base.device).elementwise.copy(dense)
-            store(write, base.device, write.window.onto(out), source, *picks)
-            return out
-
-        return self.call(written, [base, values, *indices], [(base.shape, base.dtype)], base.device)[0]
 
     # Calls
 
@@ -422,20 +341,7 @@ class Builder:
         return symbol
 
 
-def store(write: Write, device: str, target: Array, source: Array, *picks: Array) -> None:
-    """Perform `write` on real arrays, with the library's kernels. `target` is the view of its window."""
-    if picks:
-        kernel_package(device).index.scatter(target, write.axis, picks, source, write.adds)
-    else:
-        kernel_package(device).elementwise.assign(target, source)
-
-
 @functools.cache
 def _renumbered(step: ScalarStep) -> ScalarStep:
     """Return a program's `step` with its registers numbered from 0, so that it can stand alone."""
     return step._replace(registers=tuple(range(len(step.registers))))
-
-
-def _is_store_to(x: Symbol, window: Window) -> bool:
-    """Whether `x` is a write to exactly this window, with no indices and no accumulation."""
-    return x.kind is Kind.WRITE and len(x.inputs) == 2 and x.detail == (window, 0, False)

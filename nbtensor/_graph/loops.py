@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 
 from nbtensor._base.dtypes import bool_, int64
 from nbtensor._base.windows import Window
+from nbtensor._graph import writes
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import BodyScope, Call, Kind, Loop, Symbol, ancestors, loop_of
 
@@ -112,8 +113,8 @@ def scan(
         def stack(values: Sequence[Symbol], start: int) -> None:
             name, graph.name = graph.name, ""
             for k, x in enumerate(values, start):
-                outs[k] = graph.write(
-                    outs[k], Window.whole(outs[k].shape), x, 0, [index], False, in_bounds=True
+                outs[k] = writes.write(
+                    graph, outs[k], Window.whole(outs[k].shape), x, 0, [index], False, in_bounds=True
                 )
             graph.name = name
 

@@ -31,7 +31,7 @@ from nbtensor._core.state import alias, wrap
 from nbtensor._core.storage import Saved
 from nbtensor._core.targets import on_host
 from nbtensor._core.tracing import stop_tracing, traced_by
-from nbtensor._graph import holders
+from nbtensor._graph import holders, writes
 from nbtensor._graph.abstract import ESCAPED, AbstractArray, Buffer
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.errors import Obstacle, Untraceable
@@ -258,8 +258,8 @@ class TraceState:
         """Give the buffer of `array` a new symbol, in which `values` have been written."""
         graph, buffer = self.graph, array.owner
         outer, graph.name = graph.name, graph.name or "setitem"
-        written = graph.write(
-            graph.bitcast(buffer.value, array.dtype), array.window, values, axis, picks, adds
+        written = writes.write(
+            graph, graph.bitcast(buffer.value, array.dtype), array.window, values, axis, picks, adds
         )
         buffer.value = graph.bitcast(written, buffer.value.dtype)
         graph.name = outer

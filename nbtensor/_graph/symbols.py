@@ -177,6 +177,11 @@ def window_of(x: Symbol) -> Window:
     return x.detail if x.kind is Kind.VIEW else Window.whole(x.shape)
 
 
+def is_store_to(x: Symbol, window: Window) -> bool:
+    """Whether `x` is a write to exactly this window, with no indices and no accumulation."""
+    return x.kind is Kind.WRITE and len(x.inputs) == 2 and x.detail == (window, 0, False)
+
+
 def loop_of(x: Symbol) -> Loop | None:
     return x.detail.function if x.kind is Kind.CALL and isinstance(x.detail.function, Loop) else None
 

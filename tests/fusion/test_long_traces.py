@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._compile import fuse, interpreter, replay
+from nbtensor._compile import fuse, interpreter
 from nbtensor._graph import growth
 from tests.fusion.replays import assert_alike, replayed
 
@@ -16,7 +16,7 @@ def low_limits(monkeypatch):
     monkeypatch.setattr(fuse, "MAX_SYMBOLS", 100)
     monkeypatch.setattr(growth, "LONG_TRACE", 20)
     monkeypatch.setattr(interpreter, "MAX_COMPILED_SYMBOLS", 0)
-    monkeypatch.setattr(replay, "compile_and_run", lambda *_: pytest.fail("it was compiled"))
+    monkeypatch.setattr(interpreter, "compile_and_run", lambda *_: pytest.fail("it was compiled"))
 
 
 def matrix():

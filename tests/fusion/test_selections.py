@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor._compile import replay
+from nbtensor._compile import interpreter
 from nbtensor._graph.symbols import ancestors
 from tests.fusion.replays import assert_alike, replayed
 
@@ -99,9 +99,9 @@ def test_a_loop_controlled_by_constants_is_not_run_from_its_start_at_each_step(m
             counts = counts - 1
         return x + counts
 
-    lengths, run = [], replay.compile_and_run
+    lengths, run = [], interpreter.compile_and_run
     monkeypatch.setattr(
-        replay, "compile_and_run", lambda *given: lengths.append(len(ancestors(given[1]))) or run(*given)
+        interpreter, "compile_and_run", lambda *given: lengths.append(len(ancestors(given[1]))) or run(*given)
     )
     assert_alike(nbt.fuse(function, strict=True)(nbt.zeros(5000)), function(nbt.zeros(5000)))
     assert len(lengths) == 10 and lengths[-1] == lengths[1]
