@@ -20,10 +20,10 @@ def plan_offsets(
     last_uses = {memory: k for k, used in enumerate(uses) for memory in used}
     offsets: dict[Memory, int] = {}
     gaps: list[tuple[int, int]] = []  # the free ranges, as sorted pairs of a start and a stop
-    end = _rounded(start, alignment)
+    end = _round_up(start, alignment)
     for k, used in enumerate(uses):
         for memory in (memory for memory in used if memory not in offsets):
-            size = _rounded(memory.nbytes, alignment)
+            size = _round_up(memory.nbytes, alignment)
             fitting = (n for n, (low, high) in enumerate(gaps) if high - low >= size or high == end)
             if (n := next(fitting, None)) is None:
                 offsets[memory], end = end, end + size
@@ -33,11 +33,11 @@ def plan_offsets(
                 gaps[n : n + 1] = [(low + size, high)] if low + size < high else []
         for memory in dict.fromkeys(used):
             if last_uses[memory] == k:
-                _free(gaps, offsets[memory], offsets[memory] + _rounded(memory.nbytes, alignment))
+                _free(gaps, offsets[memory], offsets[memory] + _round_up(memory.nbytes, alignment))
     return offsets, end
 
 
-def _rounded(size: int, alignment: int) -> int:
+def _round_up(size: int, alignment: int) -> int:
     return max(alignment, size + -size % alignment)
 
 

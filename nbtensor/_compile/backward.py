@@ -53,14 +53,14 @@ class CompiledBackward:
         self, trace: Trace, roots: Sequence[Node], links: Sequence[Node], compiled: Callable[..., Any]
     ) -> None:
         self._tape = tape = Tape(trace, roots, links, trace.first_node)
-        spans = {
+        sources = {
             buffer.source.symbol: buffer.source for buffer in trace.sources.buffers.values() if buffer.source
         }
 
         def is_residual(x: Symbol) -> bool:
             """Inputs, writes, products, calls and reductions are saved. Other ops are recomputed."""
             if x.kind is Kind.VIEW:  # copied if its input has gaps, which other tensors may write to
-                return x.inputs[0] in spans and x.inputs[0].size > spans[x.inputs[0]].array.size
+                return x.inputs[0] in sources and x.inputs[0].size > sources[x.inputs[0]].array.size
             return x.kind not in (Kind.CONSTANT, Kind.EMPTY, *FUSIBLE) or (
                 x.kind is Kind.FOLD and not x.is_expanded
             )
@@ -115,8 +115,8 @@ class CompiledBackward:
         trace: Any = tracing()
         graph = trace.graph
         given = {
-            own: graph.view(trace.symbol_of(x), Window.whole(own.shape))
-            for x, own in zip(residuals, self.residuals, strict=True)
+            symbol: graph.view(trace.symbol_of(x), Window.whole(symbol.shape))
+            for x, symbol in zip(residuals, self.residuals, strict=True)
         }
         tensors = None if links is None else [*map(trace.lifted, links)]
         return self._tape.pull_back(trace, given, tensors, cotangents, positions)
@@ -155,6 +155,7 @@ def require_separable(parts: Sequence[Sequence[Node]]) -> None:
         )
 
 
+# The op of a compiled call's node. `_UNSAVED` has its rule for a call with no residuals.
 _CALL = Primitive(
     "a compiled function or loop",
     lambda _, *inputs: None,

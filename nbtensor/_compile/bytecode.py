@@ -26,8 +26,7 @@ class LoadSite(NamedTuple):
 
     code: CodeType
     line: int
-    # The attribute that is read from the loaded value at once. An item with a constant key is spelled
-    # "[key]".
+    # The attribute that is read from the loaded value at once, or "[key]" for an item with a constant key.
     attribute: str | None
     # The expression that receives the value or a view of it. None if only its layout is read.
     consumer: SourceSpan | None
@@ -55,7 +54,7 @@ def usage_of(code: CodeType, file: str) -> NameUsage:
     attributes: set[str] = set()
     imports: list[str] = []
     loads: dict[str, list[LoadSite]] = {}
-    for part in _nested(code):
+    for part in _nested_code(code):
         steps = _instructions(part)
         for k, (name, argument, span) in enumerate(steps):
             if name.endswith(("_GLOBAL", "_NAME")) and name != "IMPORT_NAME":
@@ -86,7 +85,7 @@ def usage_of(code: CodeType, file: str) -> NameUsage:
 
 def names_in(code: CodeType) -> set[str]:
     """Return the attribute and global names in `code` together, which is far faster than `usage_of`."""
-    return {name for part in _nested(code) for name in part.co_names}
+    return {name for part in _nested_code(code) for name in part.co_names}
 
 
 def _is_percent_format(constant: object) -> bool:
@@ -97,11 +96,11 @@ def span_at(code: CodeType, offset: int) -> SourceSpan:
     return _span(list(code.co_positions())[offset // 2])
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _nested_code(constant)
 
 
 def _span(positions: Any) -> SourceSpan:

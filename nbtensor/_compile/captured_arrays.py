@@ -15,7 +15,7 @@ from nbtensor._compile.guards import Guards
 from nbtensor._graph.trace import Trace
 
 MAX_COMPARED_BYTES = 1 << 24  # a larger array would cost too much to compare, so the trace is not cached
-_TO_NUMBERS = {"bool", "float", "int", "item", "tolist"}
+_TO_NUMBERS = {"bool", "float", "int", "item", "tolist"}  # these may turn an array's values into constants
 
 
 def contents_of(guards: Guards) -> dict[int, bytes]:

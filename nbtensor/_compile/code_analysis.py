@@ -35,6 +35,7 @@ class CodeAnalysis:
         self._classes: set[type] = set()
 
     def __len__(self) -> int:
+        """A measure that grows whenever the analysis does, so that `Guards` can find a fixed point."""
         return len(self.usages) + len(self._classes) + len(self.globals)
 
     def add(self, function: types.FunctionType) -> NameUsage:
@@ -48,6 +49,7 @@ class CodeAnalysis:
         return usage
 
     def add_library_class(self, kind: type) -> None:
+        """Add the names that the methods and properties of `kind` use to `library_attributes`."""
         if kind not in self._classes:
             self._classes.add(kind)
             for value in vars(kind).values():
@@ -72,8 +74,8 @@ class CodeAnalysis:
 
     def attributes_taken_from(self, origin: Origin) -> set[str] | None:
         """Return the attributes that the code reads from a value, or None if it may use it otherwise."""
-        found = {load.attribute for load in self.loads.get(origin.name or "", ())}
-        return None if not found or None in found or found & REFLECTION else found  # type: ignore[return-value]
+        names = {load.attribute for load in self.loads.get(origin.name or "", ())}
+        return None if not names or None in names or names & REFLECTION else names  # type: ignore[return-value]
 
     def location_of(self, name: str) -> Location | None:
         load = next(iter(self.loads.get(name, ())), None)

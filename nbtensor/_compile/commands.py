@@ -30,10 +30,10 @@ COMMAND_WORK = 64  # the fixed cost of a command, in units of one cheap op on on
 
 
 class Step(NamedTuple):
-    """One line of `explain`: a fused kernel and the shape that it loops over, or an op and its result's
-    shape.
+    """One line of `explain`: a fused kernel, or an op that runs alone.
 
-    The steps of a loop's body follow the loop's own, each with a greater `depth`.
+    `shape` is what the kernel loops over, or that of the op's result. The steps of a loop's body follow the
+    loop's own, each with a greater `depth`.
     """
 
     ops: tuple[str, ...]
@@ -59,7 +59,7 @@ class ArrayOperand(NamedTuple):
     dtype: DType
 
 
-class Native(NamedTuple):
+class NativeCall(NamedTuple):
     """A kernel launch on `device`. `work` estimates its cost, if that is known."""
 
     launch: Launch
@@ -70,7 +70,7 @@ class Native(NamedTuple):
         return [word for word in self.launch.words if type(word) is Memory]
 
 
-class InPython(NamedTuple):
+class PythonCall(NamedTuple):
     """A call of a Python function, which allocates its own results."""
 
     function: Callable[..., Any]
@@ -127,37 +127,40 @@ class Undo(NamedTuple):
         return [x.memory for x in self.operands]
 
 
-Command: TypeAlias = Native | InPython | Check | Jump | Undo
+# These name memories, where the executor's commands have addresses. `program` translates them.
+SymbolicCommand: TypeAlias = NativeCall | PythonCall | Check | Jump | Undo
 
 
 def operand_of(x: Symbol, memories: Mapping[Symbol, Memory]) -> ArrayOperand:
     return ArrayOperand(memories[base_of(x)], window_of(x), x.dtype)
 
 
-class Commands:
+class CommandList:
     """The `commands` for a schedule whose inputs are in `inputs`, and its `steps` for `explain`."""
 
     def __init__(self, schedule: Schedule, inputs: Sequence[Memory]) -> None:
         self.steps: list[Step] = []
-        # memories that recorded GPU kernels read by vectors, so must be aligned
+        # Recorded GPU kernels read these memories by vectors, so they must be aligned.
         self.aligned: set[Memory] = set()
         self._moved: dict[Memory, Memory] = {}
         self._step_cache: dict[tuple[KernelPattern, Specialization, Shape], Step] = {}
         self.commands = self._commands_for(schedule, inputs, 0)
         self.steps.reverse()
 
-    def resolved(self, memory: Memory) -> Memory:
+    def resolve(self, memory: Memory) -> Memory:
         """Return the input memory that `memory` has been moved into, or else `memory` itself."""
         while memory in self._moved:
             memory = self._moved[memory]
         return memory
 
-    def all_resolved(self, memories: list[Memory]) -> list[Memory]:
-        return memories if self._moved.keys().isdisjoint(memories) else [*map(self.resolved, memories)]
+    def resolve_all(self, memories: list[Memory]) -> list[Memory]:
+        return memories if self._moved.keys().isdisjoint(memories) else [*map(self.resolve, memories)]
 
-    def _commands_for(self, schedule: Schedule, inputs: Sequence[Memory], depth: int) -> list[Command]:
+    def _commands_for(
+        self, schedule: Schedule, inputs: Sequence[Memory], depth: int
+    ) -> list[SymbolicCommand]:
         """Return the commands for `schedule`. This goes backward, so that unread outputs are never stored."""
-        memories, found = schedule.memories, list[Command]()
+        memories, commands = schedule.memories, list[SymbolicCommand]()
         needed = {*schedule.moved, *inputs, *(memories[x] for x in schedule.results)}
         results: dict[Symbol, dict[int, ArrayOperand]] = {}
         for x in (x for x in schedule.symbols if x.kind is Kind.RESULT):
@@ -167,27 +170,27 @@ class Commands:
         while steps:
             if isinstance(step := steps.pop(), FusionGroup):
                 if steps and (epilogue := self._epilogue(step, steps[-1], memories, needed)):
-                    found += self._product(steps.pop(), epilogue, memories, needed, depth)[::-1]
+                    commands += self._product(steps.pop(), epilogue, memories, needed, depth)[::-1]
                 elif not needed.isdisjoint(step.outputs.values()):
-                    found += self._fused(step, schedule.instance(step), needed, depth)[::-1]
+                    commands += self._fused_kernel(step, schedule.instance(step), needed, depth)[::-1]
                 continue
             if step.kind is Kind.MATMUL:
-                found += self._product(step, Epilogue(), memories, needed, depth)[::-1]
+                commands += self._product(step, Epilogue(), memories, needed, depth)[::-1]
                 continue
             operands = [operand_of(x, memories) for x in step.inputs]
             if (loop := loop_of(step)) is not None:
-                own = [*schedule.carried[step], *(x.memory for x in operands[len(loop.nexts) :])]
-                needed.update(own)
-                found += self._loop(step, loop, own, depth)[::-1]
+                parameters = [*schedule.carried[step], *(x.memory for x in operands[len(loop.nexts) :])]
+                needed.update(parameters)
+                commands += self._loop(step, loop, parameters, depth)[::-1]
                 continue
             needed.update(x.memory for x in operands)
             if step.detail.is_undo:
-                found.append(Undo(step.detail.function, operands))
+                commands.append(Undo(step.detail.function, operands))
             elif step.detail.is_check:
-                found += _on_host(Check(operands[0].memory, step.detail.function, operands[1:]))[::-1]
+                commands += _on_host(Check(operands[0].memory, step.detail.function, operands[1:]))[::-1]
             else:
-                found += self._call(step, operands, results.get(step, {}), depth)[::-1]
-        return found[::-1]
+                commands += self._call(step, operands, results.get(step, {}), depth)[::-1]
+        return commands[::-1]
 
     def _epilogue(
         self,
@@ -202,13 +205,15 @@ class Commands:
         """
         if isinstance(before, FusionGroup) or before.kind is not Kind.MATMUL or memories[before] in needed:
             return None
-        kept = [self.resolved(memory) for memory in kernel.outputs.values() if memory in needed]
-        found = epilogue_of(kernel, before) if len(kept) == 1 else None
-        return found if found and kept[0] is memories.get(found.ops[-1]) else None
+        kept = [self.resolve(memory) for memory in kernel.outputs.values() if memory in needed]
+        epilogue = epilogue_of(kernel, before) if len(kept) == 1 else None
+        return epilogue if epilogue and kept[0] is memories.get(epilogue.ops[-1]) else None
 
     def _product(
         self, x: Any, epilogue: Epilogue, memories: Mapping[Symbol, Memory], needed: set[Memory], depth: int
-    ) -> list[Command]:
+    ) -> list[SymbolicCommand]:
+        """Return the commands for the `MATMUL` symbol `x`, as a call of the library's kernel."""
+
         def multiply(a: Array, b: Array, bias: Array | None = None) -> Array:
             row = None if bias is None else bias.reshape(-1)
             return cpu.matmul.matmul(a, b, x.dtype, row, epilogue.activation)
@@ -221,17 +226,17 @@ class Commands:
         )
         return self._call(call, operands, {0: result}, depth, _op_names(epilogue.ops))
 
-    def _fused(
+    def _fused_kernel(
         self, kernel: FusionGroup, instance: KernelInstance, needed: set[Memory], depth: int
-    ) -> list[Command]:
+    ) -> list[SymbolicCommand]:
         """Return the launches of a fused kernel, and add the memories that it reads to `needed`."""
         pattern, operands, outputs = instance.pattern, instance.operands, kernel.outputs.values()
         kept = tuple([memory in needed for memory in outputs])
         read = [operands[k][0] for k in pattern.reads(kept)]
-        places = self.all_resolved(read)
+        places = self.resolve_all(read)
         specialization = Specialization(
             kept,
-            any(memory in needed and self.resolved(memory) in places for memory in outputs),
+            any(memory in needed and self.resolve(memory) in places for memory in outputs),
             depth > 0 or pattern.uses >= UNROLLED_USES,
             tuple([cpu.nest.is_streamable(x) and x not in places for x in outputs]),
         )
@@ -241,10 +246,10 @@ class Commands:
             step = Step(_op_names(instance.body) or ("copy",), kernel.shape, code.source, depth=depth)
             self._step_cache[key] = step
         self.steps.append(step)
-        launches = code.bound(operands, instance.length)
+        launches = code.bind(operands, instance.length)
         if is_cuda(device):
-            return [Native(cuda.commands.fused(x, device), device) for x in launches]
-        return [Native(x, device, code.work) for x in launches]
+            return [NativeCall(cuda.commands.fused(x, device), device) for x in launches]
+        return [NativeCall(x, device, code.work) for x in launches]
 
     def _call(
         self,
@@ -253,7 +258,7 @@ class Commands:
         results: dict[int, ArrayOperand],
         depth: int,
         then: tuple[str, ...] = (),
-    ) -> list[Command]:
+    ) -> list[SymbolicCommand]:
         """Return the commands for an opaque call. `then` names the ops of its epilogue.
 
         The function runs once on placeholder arrays, and the launches that it makes are recorded. If it has
@@ -271,7 +276,7 @@ class Commands:
         shape = next((x.window.shape for x in results.values()), ())
         self.steps.append(Step((call.name, *then), shape, None, steps is None, depth))
         if steps is None and not depth:
-            return [InPython(function, operands, results, call.name)]
+            return [PythonCall(function, operands, results, call.name)]
         if steps is None:
             if call.detail.is_unbatched:
                 warn(f"vmap: {call.name} is called from Python for each example", PerformanceWarning)
@@ -279,15 +284,15 @@ class Commands:
             return [Check(Memory(1, CPU, constant=np.array(True)), function, operands, results)]
         if is_cuda(device):
             self.aligned.update(x.memory for x in operands)
-        found: list[Command] = []
-        for step in reversed(steps):
+        commands: list[SymbolicCommand] = []
+        for step in reversed(steps):  # a memory among them is the flag for a rare case, which Python handles
             if isinstance(step, Memory):
-                found[:0] = _on_host(Check(step, function, operands, results, len(found)))
+                commands[:0] = _on_host(Check(step, function, operands, results, len(commands)))
             else:
-                found.insert(0, Native(step, device))
-        return found
+                commands.insert(0, NativeCall(step, device))
+        return commands
 
-    def _loop(self, call: Symbol, loop: Loop, memories: list[Memory], depth: int) -> list[Command]:
+    def _loop(self, call: Symbol, loop: Loop, memories: list[Memory], depth: int) -> list[SymbolicCommand]:
         """Return the commands for a loop whose parameters have `memories`.
 
         A loop over tiny arrays is one kernel of scalar code. Any other is its scheduled body between two
@@ -298,11 +303,13 @@ class Commands:
             self.steps.append(Step(_op_names(scalar.symbols), (), launch.source, depth=depth, loop=call.name))
             checks = [
                 Check(
-                    flag, report, [ArrayOperand(own, Window.whole(x.shape), x.dtype) for own, x in operands]
+                    flag,
+                    report,
+                    [ArrayOperand(memory, Window.whole(x.shape), x.dtype) for memory, x in operands],
                 )
                 for flag, report, operands in scalar.checks
             ]
-            first = Native(cuda.commands.fused(launch, device) if is_cuda(device) else launch, device)
+            first = NativeCall(cuda.commands.fused(launch, device) if is_cuda(device) else launch, device)
             return [first, *(command for check in checks for command in _on_host(check))]
         inputs = [Builder().new(Kind.INPUT, x.shape, x.dtype, x.device) for x in loop.parameters]
         graph, nexts = loops.body_of(loop, inputs)
@@ -317,25 +324,22 @@ class Commands:
         return [*_on_host(Jump(memories[0], len(body), memories)), *body]
 
 
-def _work_of(command: Command) -> int:
-    """Estimate a command's cost, so that a loop polls for signals only rarely.
-
-    Polling takes a system call.
-    """
-    if isinstance(command, Native) and command.work is not None:
+def _work_of(command: SymbolicCommand) -> int:
+    """Estimate a command's cost, so that a loop seldom polls for signals, which takes a system call."""
+    if isinstance(command, NativeCall) and command.work is not None:
         return COMMAND_WORK + command.work
     if isinstance(command, Jump):
         return COMMAND_WORK
     return COMMAND_WORK + sum(x.nbytes for x in command.memories()) // 8
 
 
-def _on_host(command: Check | Jump) -> list[Command]:
+def _on_host(command: Check | Jump) -> list[SymbolicCommand]:
     """Return `command`, preceded by a copy of its flag to the host if the flag is on a GPU."""
     if not is_cuda(command.flag.device):
         return [command]
     copy = Memory(1, CPU)
     return [
-        Native(cuda.commands.read_byte(command.flag, copy), command.flag.device),
+        NativeCall(cuda.commands.read_byte(command.flag, copy), command.flag.device),
         command._replace(flag=copy),
     ]
 

@@ -16,6 +16,8 @@ from nbtensor._kernels.scalar.program import Program, ScalarStep
 
 
 class Epilogue(NamedTuple):
+    """What a product does to its result, in place of the graph's `ops`."""
+
     ops: Sequence[Symbol] = ()
     bias: Symbol | None = None  # a dense row
     activation: Program | None = None

@@ -35,7 +35,7 @@ class Explanation(NamedTuple):
         return "\n".join([*unexpected, *map(str, self.steps)])
 
 
-class _Watcher(Observer):
+class _EagerOpObserver(Observer):
     """Adds a step to the report for each op that runs eagerly."""
 
     needs_every_op = False
@@ -69,7 +69,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     sort to (5,)
     """
     events: list[Any] = [Event()]
-    with setting(report, events), observed_by(*observers(), _Watcher(events)):
+    with setting(report, events), observed_by(*observers(), _EagerOpObserver(events)):
         function(*arguments, **options)
     programs = [x.program for x in events if type(x) is Event and x.program]
     steps: list[Step] = []

@@ -9,7 +9,7 @@ from nbtensor._base.dtypes import DType
 from nbtensor._base.windows import Window
 from nbtensor._kernels.scalar.nest import Memory
 
-# each loop's axis, its size, and its stride in bytes
+# For each loop: its axis, its size, and its stride in bytes.
 AccessLoops: TypeAlias = tuple[tuple[int, int, int], ...]
 
 
@@ -45,12 +45,12 @@ def _distances(a: AccessLoops, a_dtype: DType, b: AccessLoops, b_dtype: DType) -
     Period 0 compares their whole extents. A row's stride as the period tells two columns apart.
     """
     moves = [*((size, stride) for _, size, stride in a), *((size, -stride) for _, size, stride in b)]
-    found = []
+    bounds = []
     for period in sorted({0, *(abs(stride) for _, stride in moves)}):
         spans = [(size - 1) * stride for size, stride in moves if not period or stride % period]
         low, high = sum(min(0, n) for n in spans), sum(max(0, n) for n in spans)
-        found.append((period, low - b_dtype.itemsize + 1, high + a_dtype.itemsize - 1))
-    return found
+        bounds.append((period, low - b_dtype.itemsize + 1, high + a_dtype.itemsize - 1))
+    return bounds
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,11 +58,11 @@ def border_of(window: Window, size: int) -> list[Window] | None:
     """Return windows that cover what `window` leaves of `size` elements, or None if its axes interleave."""
     axes = sorted((abs(stride), n) for n, stride in zip(window.shape, window.strides, strict=True) if n > 1)
     (first, last), extent = window.ends(), 1
-    found = [Window(0, (first,), (1,)), Window(last + 1, (size - last - 1,), (1,))]
+    parts = [Window(0, (first,), (1,)), Window(last + 1, (size - last - 1,), (1,))]
     for k, (stride, n) in enumerate(axes):
         if stride < extent:
             return None
         strides, shape = zip(*axes[:k:-1], (stride, n - 1), (1, stride - extent), strict=True)
-        found.append(Window(first + extent, shape, strides))
+        parts.append(Window(first + extent, shape, strides))
         extent += (n - 1) * stride
-    return [part.plain() for part in found if 0 not in part.shape]
+    return [part.plain() for part in parts if 0 not in part.shape]

@@ -23,14 +23,14 @@ from nbtensor._compile.guard_code import CacheMiss
 from nbtensor._compile.guards import Guards
 from nbtensor._compile.interpreter import run_so_far
 from nbtensor._compile.purity import is_immutable
-from nbtensor._compile.replay import ALIASED, Replay
+from nbtensor._compile.replay import ALIASING, Replay
 from nbtensor._compile.side_effects import detecting_calls, first_difference
 from nbtensor._core.apply import node_of
 from nbtensor._core.observers import observed_by, observers
 from nbtensor._core.state import as_tensor, device_of
 from nbtensor._core.tracing import traced_by, tracing
 from nbtensor._graph.errors import NotReplayable, Obstacle
-from nbtensor._graph.sources import CHANGED_BY_NUMPY, InputSources
+from nbtensor._graph.sources import CHANGED_BY_NUMPY, WRITES_ALIAS, InputSources
 from nbtensor._graph.trace import Trace
 from nbtensor._runtime import progress
 from nbtensor._tensor import Tensor
@@ -64,11 +64,10 @@ class Fused(Generic[Parameters, Result]):
 
     def __init__(self, function: Callable[Parameters, Result], strict: bool = False) -> None:
         if not callable(function):
-            raise TypeError(f"{type(self).__name__}: needs a function, not {type(function).__name__}")
+            raise TypeError(f"fuse: needs a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict, self._analysis = function, strict, CodeAnalysis()
-        # Most recently used first. The list is replaced, never changed, since other threads may be reading
-        # it.
+        # Most recently used first. The list is replaced, never changed, since other threads may read it.
         self._replays: list[Replay] = []
         self._misses = self._changes = self._eager_calls = 0
         self._eager_flags: list[Any] = []  # the `_flags` of the last call that fell back
@@ -101,9 +100,9 @@ class Fused(Generic[Parameters, Result]):
         """Pickle by name where possible, as functions are. The cached traces are left behind."""
         name = getattr(self, "__qualname__", "")
         home: Any = sys.modules.get(self.__module__)
-        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home)
-        again = type(self), ((self._function, True) if self._strict else (self._function,))
-        return name if found is self and self.__module__ != "__main__" else again
+        by_name = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home)
+        by_value = type(self), ((self._function, True) if self._strict else (self._function,))
+        return name if by_name is self and self.__module__ != "__main__" else by_value
 
     def __repr__(self) -> str:
         return f"<fused {getattr(self, '__qualname__', self._function)}>"
@@ -170,18 +169,20 @@ class Fused(Generic[Parameters, Result]):
                 self._misses >= (MAX_TRACES if miss.of_layout else MAX_MISSES)
                 and not self._replays[0].is_large
             ):
-                what = miss.path if miss.path == ALIASED else f"`{miss.path}`"
                 remedy = "pad it to a few fixed shapes" if miss.of_layout else "pass what changes as a tensor"
-                obstacle = obstacle or Obstacle(f"{what} differs at every call; {remedy}", miss.location)
+                reason = f"`{miss.path}` differs at every call; {remedy}"
+                if miss.path == ALIASING:
+                    reason = WRITES_ALIAS
+                obstacle = obstacle or Obstacle(reason, miss.location)
         if obstacle is None or self._needs_trace:
             return guards
         self._fall_back(obstacle, flags)
         return None
 
     def _fall_back(self, obstacle: Obstacle, flags: list[Any], keeps_tracing: bool = False) -> None:
-        """Warn once about `obstacle`, and run later calls eagerly unless it `keeps_tracing`.
+        """Raise `obstacle` if the function is strict, and otherwise warn about it once.
 
-        Raise if strict.
+        Later calls with these `flags` run eagerly, or with `keeps_tracing` are traced again.
         """
         if self._strict:
             raise obstacle
@@ -259,10 +260,10 @@ class Fused(Generic[Parameters, Result]):
     def _side_effects(
         self, before: Guards, trace: Trace, arguments: Sequence[Any], options: dict[str, Any]
     ) -> tuple[bool, bool]:
-        """Inspect the function's surroundings again, and compare them with those from `before` the call.
+        """Find the guards again, and compare them with those from `before` the call.
 
-        Returns whether the call left a traced tensor or an object that cannot be guarded there, and whether
-        it changed anything that it reads.
+        Returns whether the call stored a traced tensor or an unguardable object in something that it can
+        reach, and whether it changed anything that it reads.
         """
         with traced_by(None):
             after = Guards(self._function, arguments, options, self._analysis)
@@ -274,9 +275,9 @@ class Fused(Generic[Parameters, Result]):
                     f"it appends to `{origin.path}`; return the values instead", origin.location
                 )
                 return True, True
-        miss, counts = first_difference(before, after)
+        miss, is_number = first_difference(before, after)
         self._changes = 0 if miss is None else self._changes + 1
-        if miss is not None and (counts or self._changes >= MAX_CHANGES):
+        if miss is not None and (is_number or self._changes >= MAX_CHANGES):
             remedy = "keep that in a tensor and write to it in place, or change it outside"
             trace.mark_uncacheable(f"it changes `{miss.path}`; {remedy}", miss.location)
         has_new_obstacle = before.obstacle is None and after.obstacle is not None

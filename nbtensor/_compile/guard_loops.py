@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 MIN_OBJECTS = 8  # fewer objects than this are not worth a loop
 MIN_LINES = 100  # fewer lines than this are not worth searching for loops
 
-# for each variable, the list that a loop has put it in, and its index there
+# For each variable, the list that a loop has put it in, and its index there.
 _Places = dict[str, tuple[str, int]]
 
 _VARIABLE = re.compile(r"\bv\d+(?:_array)?\b")
+# A string literal, a variable or constant with any assignment that follows it, or a brace.
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\b(v\d+(?:_array)?|c\d+)\b( :?= )?|[{}]""")
 
 
@@ -34,7 +35,7 @@ class _ObjectChecks(NamedTuple):
         return [name for name in self.names if name[0] == "v" and name not in self.defined]
 
 
-def rolled(
+def reroll(
     lines: Sequence[str], later: Iterable[str], scope: dict[str, Any], constant: Callable[[Any], str]
 ) -> list[str]:
     """Return lines that make the same checks as `lines`, and set the variables that the `later` lines use.
@@ -49,7 +50,7 @@ def rolled(
         name for group in groups if len(group) < MIN_OBJECTS for block in group for name in block.inputs
     )
     listed = needed.union(name for group in groups for block in group for name in block.inputs)
-    found, places = list[str](), _Places()
+    source_lines, places = list[str](), _Places()
 
     def varying(names: Sequence[str]) -> str:
         values = tuple(scope[name] for name in names)
@@ -57,15 +58,17 @@ def rolled(
 
     for group in groups:
         if len(group) < MIN_OBJECTS:
-            found += [line for block in group for line in block.template.format(*block.names).split("\n")]
+            source_lines += [
+                line for block in group for line in block.template.format(*block.names).split("\n")
+            ]
             continue
         group.sort(key=lambda block: [places.get(name, ("", 0)) for name in block.inputs])
         lines, outputs = _loop(group, places, listed, varying)
-        found += lines
+        source_lines += lines
         for column, names in outputs.items():
             places |= {name: (column, row) for row, name in enumerate(names)}
-            found += [] if needed.isdisjoint(names) else [f"{', '.join(names)} = {column}"]
-    return found
+            source_lines += [] if needed.isdisjoint(names) else [f"{', '.join(names)} = {column}"]
+    return source_lines
 
 
 def _loop(
@@ -90,10 +93,7 @@ def _loop(
 
 
 def _blocks(lines: Sequence[str]) -> list[_ObjectChecks]:
-    """Group the lines by the latest variable that each reads.
-
-    Variables are numbered in the order they are set.
-    """
+    """Group the lines by the latest variable that each reads, which is the one with the highest number."""
     owned = collections.defaultdict(list)
     for line in lines:
         tokens = _TOKEN.findall(line)

@@ -3,6 +3,10 @@
 The search starts from the arguments and the function. It follows the globals, closure cells and attributes
 that the bytecode of any function on the way names. Tensors and arrays are checked only for their layouts, and
 become the inputs of the program. An object whose state cannot be inspected makes the trace uncacheable.
+
+A library class can say what to guard in its place, with a `_guarded(taken, reflects)` method. If it also sets
+`_has_state`, as generators and optimizers do, it is an "owner", whose state each replay advances. An owner's
+`_containers()` are the lists and dicts that hold that state.
 """
 
 from __future__ import annotations
@@ -74,16 +78,16 @@ class Guards(GuardCode):
         self.variables: dict[int, str] = {}  # by the id of the object
         self.tensors: list[Tensor] = []
         self.arrays: list[Array] = []
-        # every way to each array, by its id
+        # Every path to each array, by its id.
         self.origins: dict[int, list[Origin]] = collections.defaultdict(list)
-        # ids of the objects whose state a replay may advance, such as generators
+        # The ids of the objects whose state a replay may advance, such as generators.
         self.owners: set[int] = set()
         # Lists that the function only appends to, with their lengths. Their items are not guarded.
         self.logs: list[tuple[Any, int, Origin]] = []
         self.assumed_getattrs: set[types.CodeType] = set()  # each `__getattr__` that is assumed not to run
         self.obstacle: Obstacle | None = None
-        self.escaped: Origin | None = None  # the way to an abstract tensor that the function stored, if any
-        # each visited module's id, and the names followed in it
+        self.escaped: Origin | None = None  # the path to an abstract tensor that the function stored, if any
+        # Each visited module's id, and the names that were followed in it.
         self._modules: set[tuple[object, ...]] = set()
         self._alive: list[Any] = []  # the visited objects, so that their ids stay unique
         self._namespace: Any = None  # the last `SimpleNamespace` that is used as a whole
@@ -144,9 +148,7 @@ class Guards(GuardCode):
         if id(value) in self.variables:
             return self.check(f"{source} is not {self.variables[id(value)]}", origin)
         if len(self.lines) > MAX_CHECKS:
-            return self._refuse(
-                origin, "part of more objects than can be checked", "pass only what is needed"
-            )
+            return self._refuse(origin, "one of too many objects to check", "pass only what is needed")
         variable = self.variables[id(value)] = source if source in self.scope else f"v{len(self.lines)}"
         self._alive.append(value)
         if variable != source:
@@ -185,8 +187,7 @@ class Guards(GuardCode):
             )
 
     def _is_trusted(self, value: Any, origin: Origin) -> bool:
-        """Whether `value` is library code or an unchanging library object, so that its identity is guard
-        enough.
+        """Whether `value` is library code or an unchanging library object, and needs only an identity check.
 
         An impure library function, such as `time.time`, is also refused here.
         """
@@ -194,28 +195,29 @@ class Guards(GuardCode):
         if kind is types.BuiltinFunctionType:
             if not isinstance(value.__self__, types.ModuleType | type | None):
                 return False
-            home = value.__module__ or getattr(value.__self__, "__module__", None)
+            module_name = value.__module__ or getattr(value.__self__, "__module__", None)
         elif kind is types.FunctionType:
-            if value.__closure__ or not is_library(home := value.__globals__.get("__name__")):
+            if value.__closure__ or not is_library(module_name := value.__globals__.get("__name__")):
                 return False
         elif kind.__name__ == "_ArrayFunctionDispatcher" or (
             kind.__name__ == "_lru_cache_wrapper" and is_library(value.__module__)
         ):
-            home = value.__module__
+            module_name = value.__module__
         elif kind is np.ufunc and value.__name__.endswith("(vectorized)"):  # from `frompyfunc`
             return False
         else:
             private = str(kind.__module__).startswith("nbtensor._") and not issubclass(kind, Tensor | tuple)
             return issubclass(kind, IMPLEMENTED_IN_C) or (private and not hasattr(kind, "_guarded"))
-        if not is_pure(home, value.__name__):
-            self._refuse(origin, f"{home}.{value.__name__}".removeprefix("builtins."))
+        if not is_pure(module_name, value.__name__):
+            self._refuse(origin, f"{module_name}.{value.__name__}".removeprefix("builtins."))
         if value.__name__ in REFLECTION:
             self.analysis.globals.add(value.__name__)
-        elif (home, value.__name__) in COPIERS:
+        elif (module_name, value.__name__) in COPIERS:
             self.analysis.globals.add("vars")
         return True
 
     def _tensor(self, variable: str, x: Tensor, origin: Origin) -> None:
+        """Guard a tensor's layout, device and attributes, and whether it requires gradients."""
         if is_abstract(x._array):
             self.escaped = self.escaped or origin
             return
@@ -229,10 +231,12 @@ class Guards(GuardCode):
             f"{layout} or {variable}._device is not {self.constant(x._device)} or {tracked}", origin, True
         )
         self._class(type(x), origin, False)
-        own = {name: value for name, value in vars(x).items() if name != "_grad"}
+        attributes = {name: value for name, value in vars(x).items() if name != "_grad"}
         if self.analysis.uses_reflection:
-            self.check(f"vars({variable}).keys() - {{'_grad'}} != {self.constant(frozenset(own))}", origin)
-        self._entries(f"vars({variable})", own, self._readable(own), origin)
+            self.check(
+                f"vars({variable}).keys() - {{'_grad'}} != {self.constant(frozenset(attributes))}", origin
+            )
+        self._entries(f"vars({variable})", attributes, self._readable(attributes), origin)
 
     def _items(self, variable: str, value: Any, origin: Origin) -> None:
         """Guard a container's items by its built-in base's methods, as a subclass's may do anything."""
@@ -254,7 +258,8 @@ class Guards(GuardCode):
             )
 
     def _sequence(self, source: str, items: tuple[Any, ...], origin: Origin, keys: Iterable[Any]) -> None:
-        if len(items) > 8 and is_immutable(items):
+        """Guard the length and the `items` of a list or a tuple. `keys` name the items in messages."""
+        if len(items) > 8 and is_immutable(items):  # one comparison is shorter than a line for each
             return self._equal(f"tuple({source})", items, origin)
         variable = f"v{len(self.lines)}"
         self.check(f"len({variable} := {source}) != {len(items)}", origin)
@@ -278,22 +283,24 @@ class Guards(GuardCode):
     def _entries(
         self, source: str, scope: Any, names: Iterable[str], origin: Origin, by_key: bool = False
     ) -> None:
-        """Guard these entries of a dict, whose keys are attributes unless `by_key`.
+        """Guard the entries with these `names` in the dict `scope`. One that is missing must stay so.
 
-        A missing one must stay so.
+        The user's code reads them as attributes, or with `by_key`, as items.
         """
         analysis = self.analysis
         for name in names:
-            spelled = f"[{name}]" if by_key else name
-            sure = by_key or not (analysis.uses_reflection or name in analysis.library_attributes)
+            load_name = f"[{name}]" if by_key else name
+            has_one_name = by_key or not (analysis.uses_reflection or name in analysis.library_attributes)
             path = f"{origin.path}[{name!r}]" if by_key else f"{origin.path}.{name}"
-            own = Origin(path, analysis.location_of(spelled) or origin.location, spelled if sure else None)
+            entry = Origin(
+                path, analysis.location_of(load_name) or origin.location, load_name if has_one_name else None
+            )
             if name == "__getattr__" and self._is_assumed_unused(scope.get(name)):
-                self._require(f"{source}[{name!r}]", scope[name], own)
+                self._require(f"{source}[{name!r}]", scope[name], entry)
             elif name in scope:
-                self.visit(f"{source}[{name!r}]", scope[name], own)
+                self.visit(f"{source}[{name!r}]", scope[name], entry)
             else:
-                self.check(f"{name!r} in {source}", own)
+                self.check(f"{name!r} in {source}", entry)
 
     def _is_assumed_unused(self, getattr_function: Any) -> bool:
         """Whether to skip the code of a `__getattr__`, on the assumption that it will not run.
@@ -321,6 +328,7 @@ class Guards(GuardCode):
         )
 
     def _instance(self, variable: str, value: Any, origin: Origin) -> None:
+        """Guard an object's class, and then its declared state, or else its slots and its `__dict__`."""
         kind = type(value)
         self._class(kind, origin, False)
         if (parts := self._declared_state(value, origin)) is not None:
@@ -330,23 +338,25 @@ class Guards(GuardCode):
             elif callable(value):  # a fused function
                 self._attributes(variable, value, origin, [name for name in vars(value) if name[0] == "_"])
             return self.visit(f"{variable}._guarded((), False)", parts, origin._replace(name=None))
-        ours = is_library(kind.__module__) and kind is not types.SimpleNamespace
+        reads_all = is_library(kind.__module__) and kind is not types.SimpleNamespace
         if isinstance(value, types.SimpleNamespace) and self.analysis.attributes_taken_from(origin) is None:
             if (first := self._namespace) is not None and first is not value:  # so the two may be compared
                 self.analysis.globals.add("SimpleNamespace")
-            ours, self._namespace = self.analysis.reads_whole_namespaces(), value
+            reads_all, self._namespace = self.analysis.reads_whole_namespaces(), value
         for name, slot in slots_of(kind):
-            if ours or self._readable([name]):
+            if reads_all or self._readable([name]):
                 self.visit(
                     f"slot({self.constant(slot)}, {variable})", read_slot(slot, value), origin.to(f".{name}")
                 )
         if kind.__dictoffset__:
-            own, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
-            self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(own)!r}", origin)
+            attributes, scope = object.__getattribute__(value, "__dict__"), f"v{len(self.lines)}"
+            self.check(f"tuple({scope} := {variable}.__dict__) != {tuple(attributes)!r}", origin)
             # A module finds its parameters and children through `vars`, so they are read without being named.
             is_module = is_nbtensor_object(value)
-            found = [name for name, x in own.items() if ours or (is_module and is_nbtensor_object(x))]
-            self._entries(scope, own, dict.fromkeys([*found, *self._readable(own)]), origin)
+            implicit = [
+                name for name, x in attributes.items() if reads_all or (is_module and is_nbtensor_object(x))
+            ]
+            self._entries(scope, attributes, dict.fromkeys([*implicit, *self._readable(attributes)]), origin)
         return None
 
     def _class(self, kind: type, origin: Origin, is_called: bool) -> None:
@@ -366,68 +376,82 @@ class Guards(GuardCode):
             elif not is_transparent(base, CONTAINERS) and not issubclass(base, BaseException | enum.Enum):
                 self._refuse(origin, f"{str(base.__module__).removeprefix('_')}.{base.__name__}")
             else:
-                own, scope = vars(base), self.constant(vars(base))
-                self.check(f"len({scope}) != {len(own)}", origin)
-                made = is_called or any(isinstance(own[name], classmethod) for name in self._readable(own))
-                names = [name for name in own if may_be_used(name, own[name], made, self._readable([name]))]
+                attributes, scope = vars(base), self.constant(vars(base))
+                self.check(f"len({scope}) != {len(attributes)}", origin)
+                may_construct = is_called or any(
+                    isinstance(attributes[name], classmethod) for name in self._readable(attributes)
+                )
+                names = [
+                    name
+                    for name in attributes
+                    if may_be_used(name, attributes[name], may_construct, self._readable([name]))
+                ]
                 names = [name for name in names if name not in TEXT_METHODS or analysis.formats]
-                self._entries(scope, own, names, Origin(base.__name__, origin.location))
+                self._entries(scope, attributes, names, Origin(base.__name__, origin.location))
 
     def _module(self, module: types.ModuleType, origin: Origin) -> None:
-        analysis, own, home = self.analysis, vars(module), module.__name__
+        """Guard the names that the code reads from a user's module. A library's need only be pure."""
+        analysis, namespace, module_name = self.analysis, vars(module), module.__name__
         taken = analysis.attributes_taken_from(origin)
-        if is_library(home):
-            if not is_pure(home):
-                self._refuse(origin, home)
+        if is_library(module_name):
+            if not is_pure(module_name):
+                self._refuse(origin, module_name)
             for name in sorted(analysis.attributes if taken is None else taken):
                 inner = Origin(f"{origin.path}.{name}", analysis.location_of(name) or origin.location, name)
-                if not is_pure(home, name):
-                    self._refuse(inner, f"{home}.{name}")
-                elif (home, name) in COPIERS:
+                if not is_pure(module_name, name):
+                    self._refuse(inner, f"{module_name}.{name}")
+                elif (module_name, name) in COPIERS:
                     analysis.globals.add("vars")
-                elif isinstance(part := own.get(name), types.ModuleType) and part.__name__.startswith(
-                    f"{home}."
+                elif isinstance(part := namespace.get(name), types.ModuleType) and part.__name__.startswith(
+                    f"{module_name}."
                 ):
                     self._module(part, inner)
             return
-        names = taken or {name for name in self._readable(own) if not name.startswith("__")}
+        names = taken or {name for name in self._readable(namespace) if not name.startswith("__")}
         if (key := (id(module), *sorted(names))) not in self._modules:
             self._modules.add(key)
             if taken is None and analysis.uses_reflection:
-                self.check(f"len({self.constant(own)}) != {len(own)}", origin)
-            self._entries(self.constant(own), own, sorted(names | {"__getattr__"} & own.keys()), origin)
+                self.check(f"len({self.constant(namespace)}) != {len(namespace)}", origin)
+            self._entries(
+                self.constant(namespace),
+                namespace,
+                sorted(names | {"__getattr__"} & namespace.keys()),
+                origin,
+            )
 
     def _attributes(self, variable: str, function: Any, origin: Origin, private: Iterable[str] = ()) -> None:
         """Guard the attributes that the user's code has set on a function."""
-        own = vars(function)
+        attributes = vars(function)
         if self.analysis.uses_reflection:
-            self.check(f"tuple({variable}.__dict__) != {tuple(own)!r}", origin)
-        names = [name for name in self._readable(own) if name not in ("__wrapped__", *private)]
-        self._entries(f"{variable}.__dict__", own, names, origin)
+            self.check(f"tuple({variable}.__dict__) != {tuple(attributes)!r}", origin)
+        names = [name for name in self._readable(attributes) if name not in ("__wrapped__", *private)]
+        self._entries(f"{variable}.__dict__", attributes, names, origin)
 
     def _function(self, variable: str, function: types.FunctionType, origin: Origin) -> None:
         """Guard a function's code, cells, defaults and globals.
 
-        A new closure passes if what it captures does.
+        Its identity is not guarded, so a new closure of the same code passes if what it captures does.
         """
         analysis, code, scope = self.analysis, function.__code__, function.__globals__
-        ours = is_library(scope.get("__name__"))
-        usage = None if ours else analysis.add(function)
+        in_library = is_library(scope.get("__name__"))
+        usage = None if in_library else analysis.add(function)
         self._require(f"{variable}.__code__", code, origin)
         if variable not in self.scope:
             self._require(f"{variable}.__globals__", scope, origin)
 
-        def named(name: str) -> Origin:
-            return origin._replace(name=None) if ours else Origin(name, analysis.location_of(name), name)
+        def origin_of(name: str) -> Origin:
+            return (
+                origin._replace(name=None) if in_library else Origin(name, analysis.location_of(name), name)
+            )
 
         for k, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             source = self.constant(cell) if variable in self.scope else f"{variable}.__closure__[{k}]"
             if name == "__class__":
                 self._class(cell.cell_contents, origin, False)
             elif (value := read_slot(CELL_CONTENTS, cell)) is MISSING:
-                self._equal(f"slot({self.constant(CELL_CONTENTS)}, {source})", value, named(name))
+                self._equal(f"slot({self.constant(CELL_CONTENTS)}, {source})", value, origin_of(name))
             else:
-                self.visit(f"{source}.cell_contents", value, named(name))
+                self.visit(f"{source}.cell_contents", value, origin_of(name))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self.visit(f"{variable}.{name}", getattr(function, name), origin.to(f".{name}"))
@@ -437,16 +461,17 @@ class Guards(GuardCode):
         source = self.constant(scope)
         for name in usage.globals:
             if name in scope:
-                self.visit(f"{source}[{name!r}]", scope[name], named(name))
+                self.visit(f"{source}[{name!r}]", scope[name], origin_of(name))
             else:
-                self.check(f"{name!r} in {source}", named(name))
+                self.check(f"{name!r} in {source}", origin_of(name))
                 if not is_pure("builtins", name):
-                    self._refuse(named(name), name)
+                    self._refuse(origin_of(name), name)
                 elif isinstance(value := getattr(builtins, name, None), types.FunctionType):
-                    self.visit(self.constant(value), value, named(name))
+                    self.visit(self.constant(value), value, origin_of(name))
         for name in usage.imports:
             if (module := sys.modules.get(name)) is None:
-                self._refuse(origin.to(f" imports {name}, which"), "not imported yet", "import it outside")
+                what = f"a module that {origin.path} imports for the first time"
+                self._refuse(Origin(name, origin.location), what, "import it outside")
             else:
                 self._module(module, Origin(name, origin.location))
                 self._module(sys.modules[name.partition(".")[0]], Origin(name, origin.location))

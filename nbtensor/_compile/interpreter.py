@@ -15,7 +15,7 @@ from nbtensor._base.windows import Window
 from nbtensor._compile.program import CompiledProgram, sources_and_updates
 from nbtensor._core import targets
 from nbtensor._core.state import storage_of
-from nbtensor._graph.abstract import InputSource, viewed
+from nbtensor._graph.abstract import InputSource, view_through
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import UNOWNED, Kind, Symbol, ancestors, loop_of
@@ -23,7 +23,7 @@ from nbtensor._graph.writes import store
 from nbtensor._kernels.scalar import program as scalar
 from nbtensor._kernels.scalar.fold import Fold
 
-# Scheduling this many symbols takes about as long as loading the eager kernels may.
+# Longer graphs are interpreted. Scheduling this many symbols can take as long as loading the eager kernels.
 MAX_COMPILED_SYMBOLS = 10_000
 LARGEST_BROADCAST = 1 << 24  # elements; a larger broadcast must be fused, so that it is never stored
 
@@ -41,12 +41,12 @@ def run_so_far(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> 
     ):
         return compile_and_run(trace, symbols, with_effects)
     given = {x.symbol: x.vector if x.snapshot is None else x.snapshot for x in buffers}
-    found = _Interpreter(needed, results, given).run()
-    for source, vector in zip(written, found[len(symbols) :], strict=True):
+    arrays = _Interpreter(needed, results, given).run()
+    for source, vector in zip(written, arrays[len(symbols) :], strict=True):
         storage_of(source.owner).before_write(source.array, True, None)  # type: ignore[arg-type]
-        values = viewed(vector, source.window, source.array.dtype)
+        values = view_through(vector, source.window, source.array.dtype)
         targets.kernel_package(source.symbol.device).elementwise.assign(source.array, values)
-    return found[: len(symbols)]
+    return arrays[: len(symbols)]
 
 
 def compile_and_run(trace: TraceState, symbols: list[Symbol], with_effects: bool) -> list[Array]:
@@ -61,10 +61,7 @@ def compile_and_run(trace: TraceState, symbols: list[Symbol], with_effects: bool
 
 
 class _Interpreter:
-    """Evaluates symbols in order.
-
-    Each array is freed at its last use, or updated in place if that is a write.
-    """
+    """Evaluates symbols in order. An array is freed at its last use, or reused if that is a write to it."""
 
     def __init__(
         self, symbols: Sequence[Symbol], results: Sequence[Symbol], given: dict[Symbol, Array]
@@ -91,11 +88,11 @@ class _Interpreter:
         """Return the results, each dense and in memory of its own."""
         for x, inputs in self._steps:
             if x.kind is Kind.WRITE:
-                self._arrays[x] = target = self._taken(inputs[0])
+                self._arrays[x] = target = self._take_writable(inputs[0])
                 store(
                     x.detail,
                     x.device,
-                    viewed(target, x.detail.window, x.dtype),
+                    view_through(target, x.detail.window, x.dtype),
                     *map(self._array, inputs[1:]),
                 )
                 inputs = inputs[1:]
@@ -103,11 +100,11 @@ class _Interpreter:
                 self._arrays[x] = _value(x, [*map(self._array, inputs)])
             for source in inputs:
                 self._release(source)
-        return [self._taken(x) for x in self._results]
+        return [self._take_writable(x) for x in self._results]
 
     def _array(self, x: Symbol) -> Array:
-        found = self._arrays.get(x)
-        return viewed(self._arrays[x.inputs[0]], x.detail, x.dtype) if found is None else found
+        array = self._arrays.get(x)
+        return view_through(self._arrays[x.inputs[0]], x.detail, x.dtype) if array is None else array
 
     def _release(self, x: Symbol) -> None:
         self._uses[x] -= 1
@@ -119,7 +116,7 @@ class _Interpreter:
         if not (self._uses[x] or self._views.get(x)):
             del self._arrays[x]
 
-    def _taken(self, x: Symbol) -> Array:
+    def _take_writable(self, x: Symbol) -> Array:
         """Consume one use of `x`, and return its values in memory that may be written.
 
         That is the memory of `x` itself if nothing else needs it, or only small views, which are copied out.
@@ -158,33 +155,34 @@ def _value(x: Symbol, arrays: list[Any]) -> Any:
     if kind is Kind.RESULT:
         return _dense(arrays[0][x.detail], x)
     if kind is Kind.LOOP or loop_of(x):
-        return _compiled(x, arrays)
+        return _run_compiled_loop(x, arrays)
     if not x.detail.is_check:
-        found = x.detail.function(*arrays)
-        return found if isinstance(found, tuple | list) else [found]
+        results = x.detail.function(*arrays)
+        return results if isinstance(results, tuple | list) else [results]
     if targets.on_host(arrays[0]):
         x.detail.function(*arrays[1:])
     return []
 
 
 def _dense(array: Array, x: Symbol) -> Array:
+    """Return `array`, the value of `x`, in contiguous memory that can be written."""
     if array.flags.c_contiguous and array.flags.writeable:
         return array
     return targets.kernel_package(x.device).elementwise.copy(array)
 
 
-def _compiled(x: Symbol, arrays: Sequence[Array]) -> Any:
+def _run_compiled_loop(x: Symbol, arrays: Sequence[Array]) -> Any:
     """Run a loop as a compiled program of its own, since loops have no eager kernel."""
     graph, sources = Builder(), []
     for source, array in zip(x.inputs, arrays, strict=True):
         array = targets.kernel_package(source.device).elementwise.contiguous(array)
         symbol = graph.new(Kind.INPUT, source.shape, source.dtype, source.device)
         sources.append(InputSource(array, array, Window.whole(source.shape), symbol, (0, 0)))
-    results = [own := graph.rebuilt(x, [source.symbol for source in sources])]
+    results = [copy := graph.rebuild(x, [source.symbol for source in sources])]
     if (loop := loop_of(x)) is not None:
         results = [
-            graph.new(Kind.RESULT, y.shape, y.dtype, y.device, [own], k) for k, y in enumerate(loop.nexts)
+            graph.new(Kind.RESULT, y.shape, y.dtype, y.device, [copy], k) for k, y in enumerate(loop.nexts)
         ]
     program = CompiledProgram(graph, sources, results, [])
-    found = program.run(*[sources[k].array for k in program.inputs])
-    return found if loop else found[0]
+    outputs = program.run(*[sources[k].array for k in program.inputs])
+    return outputs if loop else outputs[0]

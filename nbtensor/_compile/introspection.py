@@ -41,6 +41,7 @@ CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
 def read_slot(descriptor: Any, owner: Any) -> Any:
+    """Return the value in a slot or a cell, or `MISSING`, without running any of the user's code."""
     try:
         return descriptor.__get__(owner)
     except (AttributeError, ValueError):

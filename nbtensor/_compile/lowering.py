@@ -47,23 +47,23 @@ class Lowering:
 
     def __init__(self, space: Shape, memories: Mapping[Symbol, Memory]) -> None:
         self.sizes, self.space, self._memories = dict(enumerate(space)), range(len(space)), memories
-        # every value so far, by its operands, so that equal ones are shared
+        # Every value so far, by its operands, so that equal ones are shared.
         self._values: dict[Any, Any] = {}
-        self._own: dict[Memory, NestValue] = {}  # the value that this kernel stores in each output
-        self._marks = itertools.count(-1, -1)
+        self._output_values: dict[Memory, NestValue] = {}  # the value that this kernel stores in each output
+        self._marks = itertools.count(-1, -1)  # a pseudo-axis for each while loop, for its variables
 
     def output(self, x: Symbol, memory: Memory) -> Output:
         """Return the output that computes `x` and stores it in `memory`."""
         if x.kind is Kind.WRITE:
-            return self._written(x, memory)
+            return self._write_output(x, memory)
         source = x.inputs[0] if x.kind is Kind.FOLD else x
         index = self._whole(source.shape)
         value = self._value(source, index, is_root=source is x)
         place = _place(memory, Window.whole(x.shape), _broadcast(index, x.shape))
-        self._own[memory] = value
+        self._output_values[memory] = value
         return Output(value, place, x.detail[0] if x.kind is Kind.FOLD else None)
 
-    def _written(self, x: Symbol, memory: Memory) -> Output:
+    def _write_output(self, x: Symbol, memory: Memory) -> Output:
         (window, axis, adds), (_, values, *indices) = x.detail, x.inputs
         index = self._whole(values.shape)
         stop = len(index) - (len(window.shape) - axis - len(indices))
@@ -78,34 +78,31 @@ class Lowering:
         return Output(self._value(values, index), place, "add" if adds else None)
 
     def _whole(self, shape: Shape) -> Index:
+        """Return the index that visits all of `shape`, with a loop for each axis whose size is not 1."""
         axes = iter(self.space)
         return tuple(ZERO if size == 1 else (0, ((next(axes), 1),)) for size in shape)
 
     def _value(self, x: Symbol, index: Index, is_root: bool = False) -> NestValue:
-        """Return the scalar value of `x` at `index`.
-
-        A stack of generators avoids recursion on long chains.
-        """
-        pending, found = [((x, index), self._define(x, index, is_root))], None
+        """Return the scalar value of `x` at `index`. A stack of generators avoids deep recursion."""
+        pending, value = [((x, index), self._define(x, index, is_root))], None
         while pending:
             try:
-                use = pending[-1][1].send(found)
+                use = pending[-1][1].send(value)
             except StopIteration as end:
-                found = self._values[pending.pop()[0]] = end.value
+                value = self._values[pending.pop()[0]] = end.value
                 continue
-            if (found := None if use[0] in self._memories else self._values.get(use)) is None:
+            if (value := None if use[0] in self._memories else self._values.get(use)) is None:
                 pending.append((use, self._define(*use, False)))
-        return found  # type: ignore[return-value]
+        return value  # type: ignore[return-value]
 
     def _define(self, x: Symbol, index: Index, is_root: bool) -> SymbolLowering:
         base, window = (x.inputs[0], x.detail) if x.kind is Kind.VIEW else (x, Window.whole(x.shape))
         if base.kind is Kind.CONSTANT and base.dtype == x.dtype and (literal := literal_of(base)):
             return self._values.setdefault((x.dtype, literal), Literal(x.dtype, frozenset(), literal))
         if not is_root and (memory := self._memories.get(x) or self._memories.get(base)):
-            return self._own.get(memory) or self._load(_place(memory, window, index), x.dtype)
+            return self._output_values.get(memory) or self._load(_place(memory, window, index), x.dtype)
         if x.kind is Kind.VIEW:
-            # `StoragePlan` stores the base of any view that has no coordinates, so that case does not get
-            # here.
+            # This view has coordinates, since `StoragePlan` stores the base of any that has none.
             start, steps = window.coordinates(base.shape) or ((), ())
             moved = [_sum(start[k], index, [step[k] for step in steps]) for k in range(len(start))]
             return (yield base, tuple(moved))
@@ -140,10 +137,12 @@ class Lowering:
         return Total(x.dtype, term.axes.difference(over), term, x.detail[0], tuple(over))
 
     def _step(self, step: ScalarStep, operands: Sequence[NestValue]) -> NestValue:
-        own = tuple([operands[k] for k in step.registers])
-        if step.expression == "x" and step.operand_dtypes == (step.dtype,) == (own[0].dtype,):
-            return own[0]
-        return self._values.setdefault((step, *own), Computed(step.dtype, _axes_of(own), step, own))
+        arguments = tuple([operands[k] for k in step.registers])
+        if step.expression == "x" and step.operand_dtypes == (step.dtype,) == (arguments[0].dtype,):
+            return arguments[0]
+        return self._values.setdefault(
+            (step, *arguments), Computed(step.dtype, _axes_of(arguments), step, arguments)
+        )
 
     def _final(self, body: ScalarLoopBody, operands: Sequence[NestValue], number: int) -> NestValue:
         """Return the final value of variable `number` in an elementwise while loop."""
@@ -152,11 +151,11 @@ class Lowering:
             carried = [NestValue(x.dtype, _axes_of(operands) | {mark}) for x in operands[:count]]
             registers = [*carried, *operands[count:]]
             for equation in body.equations:
-                own = [registers[k] for k in equation.registers]
+                arguments = [registers[k] for k in equation.registers]
                 if isinstance(inner := equation.detail, ScalarLoopBody):
-                    registers += [self._final(inner, own, k) for k in range(len(inner.nexts))]
+                    registers += [self._final(inner, arguments, k) for k in range(len(inner.nexts))]
                 else:
-                    registers.append(self._step(inner, own))
+                    registers.append(self._step(inner, arguments))
             self._values[key] = Repeat(
                 mark, carried, list(operands[:count]), [registers[k] for k in body.nexts]
             )
@@ -181,10 +180,10 @@ def literal_of(constant: Symbol) -> str | None:
 def _sum(start: int, index: Sequence[AffineIndex], factors: Sequence[int]) -> AffineIndex:
     """Return the affine index `start + sum(index[k] * factors[k])`."""
     terms: dict[Any, int] = {}
-    for (constant, own), factor in zip(index, factors, strict=True):
+    for (constant, summands), factor in zip(index, factors, strict=True):
         if factor:
             start += constant * factor
-            for term, count in own:
+            for term, count in summands:
                 terms[term] = terms.get(term, 0) + count * factor
     return start, tuple(pair for pair in terms.items() if pair[1])
 
@@ -192,6 +191,7 @@ def _sum(start: int, index: Sequence[AffineIndex], factors: Sequence[int]) -> Af
 def _place(
     memory: Memory | None, window: Window, index: Sequence[AffineIndex], keeps_picks: bool = False
 ) -> Place:
+    """Return where `index` falls in `memory`. `keeps_picks` keeps computed indices whose stride is 0."""
     offset, terms = _sum(window.offset, index, window.strides)
     strides = sorted(pair for pair in terms if type(pair[0]) is int)
     picks = {term: 0 for _, own in index for term, _ in own if type(term) is not int} if keeps_picks else {}
@@ -200,12 +200,13 @@ def _place(
 
 
 def _broadcast(index: Sequence[AffineIndex], shape: Shape) -> Index:
+    """Return the index into an operand of `shape`, which is broadcast to the shape that `index` is for."""
     if len(index) == len(shape) and 1 not in shape:
         return tuple(index)
     return tuple(
         [
-            ZERO if size == 1 else own
-            for size, own in zip(shape, index[len(index) - len(shape) :], strict=True)
+            ZERO if size == 1 else position
+            for size, position in zip(shape, index[len(index) - len(shape) :], strict=True)
         ]
     )
 

@@ -28,9 +28,9 @@ def overlap_test(spans: Sequence[Extent], on_host: bool) -> Callable[..., bool]:
         """A model's arrays seldom move, so the addresses that last passed are remembered."""
         nonlocal passed
         bind(frame := np.empty(stop, int64), executor.SERIAL, *arrays)
-        if (found := frame[first:].tobytes()) != passed and _overlap(frame[first:].tolist(), spans):
+        if (addresses := frame[first:].tobytes()) != passed and _overlap(frame[first:].tolist(), spans):
             return True
-        passed = found
+        passed = addresses
         return False
 
     return test

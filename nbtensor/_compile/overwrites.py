@@ -17,7 +17,7 @@ _MAP, _FOLD, _WRITE, _CALL = Kind.MAP, Kind.FOLD, Kind.WRITE, Kind.CALL
 
 def sequence_writes(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbol, Symbol]]:
     """Return the rewritten symbols in order, and the replacement for each symbol that has changed."""
-    found, changed = list[Symbol](), dict[Symbol, Symbol]()
+    rewritten, changed = list[Symbol](), dict[Symbol, Symbol]()
     latest: dict[tuple[Symbol, Write], Symbol] = {}  # the latest write to each window of each base
     holders: dict[Symbol, Symbol] = {}  # for stored values, the write from which they can be read back
     views: dict[Symbol, Symbol] = {}  # the view of what each write has stored
@@ -37,18 +37,18 @@ def sequence_writes(symbols: Sequence[Symbol]) -> tuple[list[Symbol], dict[Symbo
                 if (write := holders.get(inputs[k])) is not None and write not in overwritten:
                     if write not in views:
                         views[write] = _written_by(write)
-                        found.append(views[write])
+                        rewritten.append(views[write])
                     inputs[k] = views[write]
         x, sources = old, tuple(inputs)
         if sources != old.inputs:
             x = changed[old] = Symbol(kind, x.shape, x.dtype, x.device, sources, x.detail, x.name, x.number)
-        found.append(x)
+        rewritten.append(x)
         if key is not None:
             latest[key] = x
             values, base = x.inputs[1], base_of(x.inputs[1])
             if base.kind is not Kind.CONSTANT and base.size >= values.size:  # a broadcast costs less to read
                 holders[values] = x
-    return found, changed
+    return rewritten, changed
 
 
 def _written_by(write: Symbol) -> Symbol:

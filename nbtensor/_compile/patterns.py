@@ -53,7 +53,7 @@ class Specialization(NamedTuple):
 
 
 class KernelCode(NamedTuple):
-    """A kernel's launches over placeholders, which `bound` fills in for one use.
+    """A kernel's launches over placeholders, which `bind` fills in for one use.
 
     Each launch comes with the positions of its length words, and with a patch for each address: the word's
     position, the operand's number, and an offset in bytes from that operand.
@@ -64,10 +64,10 @@ class KernelCode(NamedTuple):
     source: str
     work: int
 
-    def bound(self, operands: Sequence[Address], length: int) -> list[Launch]:
+    def bind(self, operands: Sequence[Address], length: int) -> list[Launch]:
         if self.scratch:
             operands = [*operands, *((Memory(x.nbytes, x.device), 0) for x in self.scratch)]
-        found = []
+        launches = []
         for launch, lengths, patches in self.launches:
             words = launch.words.copy()
             for k in lengths:
@@ -75,8 +75,8 @@ class KernelCode(NamedTuple):
             for k, number, distance in patches:
                 words[k], offset = operands[number]
                 words[k + 1] = offset + distance
-            found.append(Launch(launch.source, words, *launch[2:]))
-        return found
+            launches.append(Launch(launch.source, words, *launch[2:]))
+        return launches
 
 
 class KernelPattern:
@@ -131,10 +131,10 @@ class KernelPattern:
 
     def code(self, specialization: Specialization) -> KernelCode:
         if (code := self._codes.get(specialization)) is None:
-            code = self._codes[specialization] = self._generated(specialization)
+            code = self._codes[specialization] = self._generate(specialization)
         return code
 
-    def _generated(self, specialization: Specialization) -> KernelCode:
+    def _generate(self, specialization: Specialization) -> KernelCode:
         nest = self._nest(specialization.kept)
         del self._nests[specialization.kept]  # the target changes the nest, so it cannot be reused
         nest.is_in_place, nest.is_repeated = specialization.is_in_place, specialization.is_repeated
@@ -198,19 +198,18 @@ class PatternCache:
     def instance(
         self, space: Shape, outputs: Mapping[Symbol, Memory], is_exact: bool = False
     ) -> KernelInstance:
-        """Return the instance that computes `outputs` in loops over `space`, reusing a pattern if one
-        matches.
+        """Return the instance that computes `outputs` in loops over `space`, from a known pattern if any.
 
         Each distinct offset into a memory is normally an operand of its own, so that offsets do not affect
         the match. With `is_exact`, offsets are part of the pattern. A kernel that computes a symbol at
         several shifts needs that, since those shifts reach the same elements.
         """
-        memories, found, length = self._memories, [*outputs], 0
-        if len(space) == 1 and space[0] in BUCKETED_LENGTHS and not is_cuda(found[0].device):
+        memories, symbols, length = self._memories, [*outputs], 0
+        if len(space) == 1 and space[0] in BUCKETED_LENGTHS and not is_cuda(symbols[0].device):
             length = space[0]
         planned = (BucketLength.of(length),) if length else space
         key: list[Any] = [planned, is_exact]
-        numbers = {x: k for k, x in enumerate(found)}
+        numbers = {x: k for k, x in enumerate(symbols)}
         operands: dict[Address, int] = {}
         operand_of_symbol, body, leaves = dict[Symbol, int](), list[Symbol](), list[Symbol]()
         for x, memory in outputs.items():
@@ -219,10 +218,10 @@ class PatternCache:
             operand_of_symbol[x] = operands.setdefault(
                 (memory, 0 if is_exact else offset * x.dtype.itemsize), len(operand_of_symbol)
             )
-        for x in found:  # a breadth-first search, so `found` grows meanwhile
+        for x in symbols:  # a breadth-first search, so `found` grows meanwhile
             kind, shape, detail, sources = x.kind, x.shape, x.detail, x.inputs
             if length and x.size == length:
-                shape = _without(length, shape)
+                shape = _mask_length(length, shape)
             base = sources[0] if kind is _VIEW else x
             if base in memories and base not in outputs:
                 leaves.append(base)
@@ -247,8 +246,8 @@ class PatternCache:
             key.append((kind, shape, x.dtype, detail, x.name))
             for source in sources:
                 if source not in numbers:
-                    numbers[source] = len(found)
-                    found.append(source)
+                    numbers[source] = len(symbols)
+                    symbols.append(source)
                 key.append(numbers[source])
         if (pattern := self._known.get(whole := tuple(key))) is None:
             pattern = self._known[whole] = KernelPattern(planned, [*outputs], operand_of_symbol, [*operands])
@@ -256,5 +255,6 @@ class PatternCache:
         return KernelInstance(pattern, [*operands], body, leaves, length)
 
 
-def _without(length: int, shape: Shape) -> Shape:
+def _mask_length(length: int, shape: Shape) -> Shape:
+    """Return `shape` with -1 for `length`, so that all the lengths of a bucket have the same key."""
     return tuple([-1 if size == length else size for size in shape])

@@ -1,5 +1,4 @@
-"""Making a graph callable: its kernels are compiled, its buffers placed, and a function generated to run
-them.
+"""Making a graph callable: compiling its kernels, placing its buffers, and generating a function to run them.
 
 All the kernels between two calls of Python are one call of the native executor. Intermediates live in a
 frame, a block of memory that each running call has to itself. Results are new arrays.
@@ -25,11 +24,11 @@ from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, plan_offsets
 from nbtensor._compile.commands import (
     ArrayOperand,
     Check,
-    Command,
-    Commands,
-    InPython,
+    CommandList,
     Jump,
-    Native,
+    NativeCall,
+    PythonCall,
+    SymbolicCommand,
     Undo,
     operand_of,
 )
@@ -68,19 +67,19 @@ class CompiledProgram:
         results: Sequence[Symbol],
         updates: Sequence[InputUpdate],
     ) -> None:
-        graph, found = loops.pruned(graph, [*results, *(x.value for x in updates)])
-        updates = [x._replace(value=value) for x, value in zip(updates, found[len(results) :], strict=True)]
-        schedule = Schedule(graph, found[: len(results)], updates)
+        graph, roots = loops.prune(graph, [*results, *(x.value for x in updates)])
+        updates = [x._replace(value=value) for x, value in zip(updates, roots[len(results) :], strict=True)]
+        schedule = Schedule(graph, roots[: len(results)], updates)
         self.inputs = [k for k, x in enumerate(sources) if x.symbol in schedule.memories]
         self._sources = [sources[k] for k in self.inputs]
-        ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
-        self.elements_per_op = sum(ops) // max(1, len(ops))
+        sizes = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
+        self.elements_per_op = sum(sizes) // max(1, len(sizes))
         self._schedule, self._scope = schedule, dict(SCOPE)
         # For each memory, the variable of the array that holds it, and its offset there in bytes.
         self._locations: dict[Memory, tuple[str, int]] = {}
         self._slots = {"frame": executor.FRAME_SLOT}  # where the executor finds the address of each variable
         self._written = {schedule.memories[x.symbol] for x in updates}
-        self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
+        self._commands = CommandList(schedule, [schedule.memories[x.symbol] for x in self._sources])
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self._undos: list[Undo] = []
@@ -89,30 +88,30 @@ class CompiledProgram:
         self._uses: dict[int, list[Memory]] = {}  # the memories of each command, by its id
         self._addresses: dict[Memory, tuple[int, int]] = {}
         for command in self._commands.commands:
-            self._uses[id(command)] = self._commands.all_resolved(command.memories())
+            self._uses[id(command)] = self._commands.resolve_all(command.memories())
             if isinstance(command, Undo):
                 self._undos.append(command)
-            elif not isinstance(command, Native):
+            elif not isinstance(command, NativeCall):
                 self._undo_counts[id(command)] = len(self._undos)
         self.run = self._function([x for x in self._commands.commands if not isinstance(x, Undo)])
         del self._sources, self._schedule, self._commands, self._locations, self._written
         del self._undos, self._undo_counts, self._uses, self._addresses
 
-    def _used_by(self, command: Command) -> list[Memory]:
+    def _used_by(self, command: SymbolicCommand) -> list[Memory]:
         return self._uses[id(command)]
 
     def _constant(self, value: Any) -> str:
         self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
-    def _function(self, commands: list[Command]) -> Callable[..., tuple[Array, ...]]:
+    def _function(self, commands: list[SymbolicCommand]) -> Callable[..., tuple[Array, ...]]:
         """Generate and compile the source of `run`."""
         schedule, locations = self._schedule, self._locations
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
         uses.append([memory for undo in self._undos for memory in self._used_by(undo)])
         for k, source in enumerate(self._sources):
             locations[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
-        made = [x.memory for step in commands if isinstance(step, InPython) for x in step.results.values()]
+        made = [x.memory for step in commands if isinstance(step, PythonCall) for x in step.results.values()]
         locations |= {memory: (f"r{k}", 0) for k, memory in enumerate(made)}
         lines = []
         for k, x in enumerate(schedule.results):
@@ -126,12 +125,13 @@ class CompiledProgram:
         last_uses = {
             locations[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used
         }
-        native: list[Command] = []
+        native: list[SymbolicCommand] = []
         for k, command in enumerate(commands):
-            if not isinstance(command, InPython):
+            if not isinstance(command, PythonCall):
                 native.append(command)
                 continue
-            lines += self._native(native) + self._undoing(command, self._in_python(command))
+            lines += self._native(native) + self._with_undo(command, self._in_python(command))
+            # Free the results of Python calls after their last uses.
             for finished in (*native, command):
                 names = {locations[memory][0] for memory in self._used_by(finished)}
                 lines += [
@@ -163,20 +163,20 @@ class CompiledProgram:
     def _realignment(self) -> tuple[list[str], list[str]]:
         """Return the lines that replace each misaligned GPU input with a copy, and that copy it back."""
         first, last = [], []
+        aligned = {*map(self._commands.resolve, self._commands.aligned)}
         for k, source in enumerate(self._sources):
-            if (memory := self._schedule.memories[source.symbol]) in map(
-                self._commands.resolved, self._commands.aligned
-            ):
+            if (memory := self._schedule.memories[source.symbol]) in aligned:
                 window = self._constant(source.window)
                 first += [
                     f"if (given{k} := a{k}).address + {self._locations[memory][1]} & {VECTOR_BYTES - 1}:",
-                    f"    a{k} = viewed(duplicate(vector_of(a{k})), {window}, a{k}.dtype)",
+                    f"    a{k} = view_through(duplicate(vector_of(a{k})), {window}, a{k}.dtype)",
                 ]
                 if memory in self._written:
                     last += [f"if a{k} is not given{k}:", f"    cuda.elementwise.assign(given{k}, a{k})"]
         return first, last
 
     def _allocation(self, shape: Shape, dtype: DType, device: str) -> str:
+        """Return source that allocates an array."""
         if is_cuda(device):
             return f"empty_on({shape}, {self._constant(dtype)}, {device!r})"
         is_small = np.prod(shape) * dtype.itemsize < buffer_pool.POOLED_BYTES and cpu.tuning.cache_bytes()
@@ -199,10 +199,7 @@ class CompiledProgram:
             )
 
     def _place_intermediates(self, uses: list[list[Memory]]) -> tuple[list[str], list[str]]:
-        """Plan a frame for each device.
-
-        Returns the lines that acquire the frames, and those that release them.
-        """
+        """Plan a frame for each device, and return the lines that acquire and that release the frames."""
         unplaced = [[memory for memory in used if memory not in self._locations] for used in uses]
         devices = dict.fromkeys([CPU, *(x.device for used in unplaced for x in used)])
         slots = executor.FREE_SLOTS + len({name for name, _ in self._locations.values()}) + len(devices)
@@ -230,18 +227,18 @@ class CompiledProgram:
 
     def _array(self, x: ArrayOperand) -> str:
         """Return source for `x` as an array."""
-        window, (name, offset) = x.window, self._locations[self._commands.resolved(x.memory)]
+        window, (name, offset) = x.window, self._locations[self._commands.resolve(x.memory)]
         if name[0] == "a":
             source = self._sources[int(name[1:])]
             if (window.plain(), x.dtype) == (source.window.plain(), source.symbol.dtype):
                 return name
             name, offset = f"vector_of({name})", 0
         window = window._replace(offset=window.offset + offset // x.dtype.itemsize)
-        return f"viewed({name}, {self._constant(window)}, {self._constant(x.dtype)})"
+        return f"view_through({name}, {self._constant(window)}, {self._constant(x.dtype)})"
 
     def _address(self, memory: Memory) -> tuple[int, int]:
         """Return the address of `memory` as an executor's slot, and an offset in bytes."""
-        name, start = self._locations[self._commands.resolved(memory)]
+        name, start = self._locations[self._commands.resolve(memory)]
         self._addresses[memory] = address = self._slot(name), start
         return address
 
@@ -263,21 +260,23 @@ class CompiledProgram:
 
     # Steps
 
-    def _native(self, commands: list[Command]) -> list[str]:
+    def _native(self, commands: list[SymbolicCommand]) -> list[str]:
         """Return the lines that run `commands`: one executor call, and another at each change of GPU."""
         lines, start, device = list[str](), 0, CPU
         for k, command in enumerate(commands):
             if command.device != device and is_cuda(command.device):
                 if is_cuda(device):
-                    if sum(-1 if x.distance < 0 else 1 for x in commands[:k] if isinstance(x, Jump)):
+                    jumps = [x for x in commands[:k] if isinstance(x, Jump)]
+                    if sum(-1 if x.distance < 0 else 1 for x in jumps):  # a loop has begun, and not ended
                         raise NotImplementedError(
-                            f"a compiled loop cannot work on both {device} and {command.device}"
+                            f"a compiled loop cannot work on both {device} and {command.device}; "
+                            "move its tensors to one GPU"
                         )
                     lines, start = lines + self._execution(commands[start:k], device), k
                 device = command.device
         return lines + self._execution(commands[start:], device) if commands else []
 
-    def _execution(self, commands: list[Command], device: str) -> list[str]:
+    def _execution(self, commands: list[SymbolicCommand], device: str) -> list[str]:
         """Return the lines for one call of the executor.
 
         The executor returns the number of a check that fails. Python then handles that check, and resumes
@@ -285,7 +284,7 @@ class CompiledProgram:
         """
         table, handlers, resumptions = [], list[str](), {}
         for number, command in enumerate(commands, 1):
-            if isinstance(command, Native):
+            if isinstance(command, NativeCall):
                 function, words = cpu.nest.compiled(command.launch.source), self._words(command.launch)
                 table.append(executor.Command(function, words, *command.launch[2:]))
             elif isinstance(command, Jump):
@@ -294,12 +293,13 @@ class CompiledProgram:
                 table.append(executor.Command(kind, words))
             elif isinstance(command, Check):
                 table.append(executor.Command(executor.CHECK, self._address(command.flag)))
-                handler = self._undoing(command, [self._check_handler(command)])
+                handler = self._with_undo(command, [self._check_handler(command)])
                 handlers += [f"    if failed == {number}:", *(f"        {line}" for line in handler)]
                 resumptions[number] = number + command.skips
         used = dict.fromkeys(itertools.chain(*map(self._used_by, commands)))
         on_gpu = {self._locations[x][0]: is_cuda(x.device) for x in used}
         on_gpu.pop("frame", None)
+        # A negative slot is passed an address, and any other an array.
         slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
         arrays = [f"{name}.address" if on_gpu[name] else name for name in on_gpu]
         runner = functools.cache(lambda failed: executor.runner(slots, table, resumptions.get(failed, 0)))
@@ -326,7 +326,7 @@ class CompiledProgram:
         calls = "".join(f"({self._call(undo)}), " for undo in self._undos)
         return [f"undo = lambda count: call_in_reverse([{calls}][:count])"] if calls else []
 
-    def _undoing(self, command: Command, lines: list[str]) -> list[str]:
+    def _with_undo(self, command: SymbolicCommand, lines: list[str]) -> list[str]:
         """Wrap the `lines` of `command` so that an error reverts the writes to the caller's memory."""
         if not (count := self._undo_counts[id(command)]):
             return lines
@@ -344,7 +344,8 @@ class CompiledProgram:
             return f"report({call})"
         return f"redo({{{', '.join(f'{k}: {self._array(x)}' for k, x in check.results.items())}}}, {call})"
 
-    def _in_python(self, command: InPython) -> list[str]:
+    def _in_python(self, command: PythonCall) -> list[str]:
+        """Return the lines that call the command's function, and give each of its results a variable."""
         lines = [
             f"found = {self._constant(command.function)}({', '.join(map(self._array, command.operands))})"
         ]

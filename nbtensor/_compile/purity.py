@@ -35,7 +35,7 @@ FORMATTING = {"ascii", "format", "format_map", "repr", "str"}
 # These read every attribute of what they are given.
 COPIERS = {("copy", "copy"), ("copy", "deepcopy"), ("copy", "replace"), ("dataclasses", "replace")}
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of CPython's `tp_flags`
 
 
 def is_pure(module: object, name: str = "") -> bool:
@@ -60,6 +60,7 @@ def is_transparent(kind: type, known: tuple[type, ...]) -> bool:
     return True
 
 
+# Values of these types are the same if they are equal.
 _EXACT = (bool, int, str, bytes, range, type(None), type(...), type(NotImplemented))
 
 

@@ -19,7 +19,7 @@ from nbtensor._base.windows import Window
 from nbtensor._compile.backward import CompiledBackward, independent_groups, require_separable
 from nbtensor._compile.code_analysis import Origin
 from nbtensor._compile.guard_code import CacheMiss
-from nbtensor._compile.guard_loops import rolled
+from nbtensor._compile.guard_loops import reroll
 from nbtensor._compile.guards import Guards
 from nbtensor._compile.overlap import overlap_test
 from nbtensor._compile.program import CompiledProgram, sources_and_updates
@@ -31,18 +31,17 @@ from nbtensor._core.grad_mode import is_recording
 from nbtensor._core.node import Node, ancestry
 from nbtensor._core.state import alias, storage_of, wrap
 from nbtensor._core.storage import Storage
-from nbtensor._graph.abstract import InputSource, vector_of, viewed
+from nbtensor._graph.abstract import InputSource, vector_of, view_through
 from nbtensor._graph.errors import NotReplayable
 from nbtensor._graph.symbols import Symbol
 from nbtensor._graph.trace import Trace
 from nbtensor._ops.history import base_of
 from nbtensor._tensor import Tensor
 
-# Above this many elements for each op, fusion saves more than a trace costs, so tracing every call still
-# pays.
+# Above this many elements for each op, fusion saves more than a trace costs, even at every call.
 MIN_ELEMENTS_TO_RETRACE = 1 << 20
 
-ALIASED = "a tensor that it writes, which shares memory with another,"
+ALIASING = "which tensors share memory"  # what `explain` says has changed, if the guard on overlaps fails
 
 
 class Replay:
@@ -74,7 +73,10 @@ class Replay:
     # Gradients
 
     def _guard_gradients(self) -> None:
-        """Guard each `.grad` that was read, and that an inner backward pass ends at hookless leaves."""
+        """Guard each `.grad` that was read.
+
+        If the function runs a backward pass, also guard that its inputs are still leaves with no hooks.
+        """
         guards, sources = self._guards, self._sources
         for x, grad in sources.grads_read.items():
             guards.visit(f"{self._code.variable(x)}._grad", grad, Origin("a gradient that it reads"))
@@ -116,7 +118,7 @@ class Replay:
         groups = collections.defaultdict(list)
         for x, root in roots.items():
             if root.is_leaf and root not in owners:
-                raise NotReplayable("it returns a tensor that it made a leaf; call requires_grad_ outside")
+                raise NotReplayable("it returns a leaf tensor that it created; call requires_grad_ outside")
             groups[boundary_of[root]].append(x)
         parts = [
             (ends, xs)
@@ -186,7 +188,7 @@ class Replay:
             last = guards.lines[count:]
             checks = [
                 "try:",
-                *_indented([*rolled(guards.lines[:count], [*last, *body], scope, guards.constant), *last]),
+                *_indented([*reroll(guards.lines[:count], [*last, *body], scope, guards.constant), *last]),
                 "except Exception:",
                 f"    return {guards.constant(CacheMiss('what it reads', None))}",
             ]
@@ -243,7 +245,7 @@ class Replay:
             ]
             on_host = all(isinstance(x, np.ndarray) for _, x in pairs)
             test = guards.constant(overlap_test(spans, on_host))
-            guards.check(f"{test}({', '.join(arrays)})", Origin(ALIASED))
+            guards.check(f"{test}({', '.join(arrays)})", Origin(ALIASING))
 
 
 def _captures_only_immutables(value: Any) -> bool:
@@ -261,5 +263,5 @@ def _indented(lines: Sequence[str]) -> list[str]:
 _SCOPE: dict[str, Any] = {
     "Storage": Storage, "Tensor": Tensor, "alias": alias, "base_of": base_of, "is_recording": is_recording,
     "new": object.__new__, "node_of": node_of, "rebuild_record": rebuild_record,
-    "storage_of": storage_of, "vector_of": vector_of, "viewed": viewed, "wrap": wrap,
+    "storage_of": storage_of, "vector_of": vector_of, "view_through": view_through, "wrap": wrap,
 }  # fmt: skip

@@ -174,7 +174,7 @@ class ResultCode:
         ):
             data = data if shape == x.shape else f"{data}.reshape({x.shape})"
         else:
-            data = f"viewed({data}, {constant(window)}, {constant(x.dtype)}, {writeable})"
+            data = f"view_through({data}, {constant(window)}, {constant(x.dtype)}, {writeable})"
         self.lines += [
             f"{name} = new(Tensor); {name}._array = {data}; {name}._device = {constant(x._device)}",
             f"{name}._storage = {storage}; {name}._base = {base}; {name}._node = None",

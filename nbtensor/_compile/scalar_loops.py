@@ -65,6 +65,12 @@ def kernel_for(loop: Loop, memories: Sequence[Memory]) -> ScalarLoop | None:
 
 
 class _ScalarLoopWriter:
+    """Writes one kernel: its `head` of pointers, its `code`, and the argument `words` that those read.
+
+    The value of a symbol is an object array of variable names, or an `_InMemory`. In the code, `running`
+    turns false at a failed check or a signal, which ends every loop.
+    """
+
     def __init__(self, device: str) -> None:
         self.device, self.code = device, Statements()
         self.words: list[Any] = []
@@ -74,13 +80,13 @@ class _ScalarLoopWriter:
 
     def kernel(self, loop: Loop, memories: Sequence[Memory]) -> ScalarLoop:
         given = [
-            self._stored(memory, x.shape, x.dtype)
+            self._add_pointer(memory, x.shape, x.dtype)
             for memory, x in zip(memories, loop.parameters, strict=True)
         ]
         for place, last in zip(given, self._loop(loop, given), strict=False):
             if type(last) is not _InMemory:
                 self._store(place, last)
-        lines = [*self.head, "is_well = True", *self.code.lines()]
+        lines = [*self.head, "running = True", *self.code.lines()]
         if is_cuda(self.device):
             lines = ["if thread_index() == 0:", *(f"    {line}" for line in lines)]
         else:
@@ -90,7 +96,7 @@ class _ScalarLoopWriter:
 
     # Memory
 
-    def _stored(self, memory: Memory, shape: Shape, dtype: DType) -> _InMemory:
+    def _add_pointer(self, memory: Memory, shape: Shape, dtype: DType) -> _InMemory:
         if memory.device != self.device:
             raise Unsuited
         k, self.words = len(self.words), [*self.words, memory, 0]
@@ -98,11 +104,12 @@ class _ScalarLoopWriter:
         self.head.append(f"p{k} = pointer({start} + words[{k + 1}], np.{in_memory(dtype)})")
         return _InMemory(f"p{k}", Window.whole(shape), dtype)
 
-    def _fresh(self, x: Symbol, constant: Array | None = None) -> _InMemory:
-        return self._stored(Memory(x.size * x.dtype.itemsize, self.device, False, constant), x.shape, x.dtype)
+    def _allocate(self, x: Symbol, constant: Array | None = None) -> _InMemory:
+        memory = Memory(x.size * x.dtype.itemsize, self.device, False, constant)
+        return self._add_pointer(memory, x.shape, x.dtype)
 
-    def _spilled(self, x: Symbol, values: Array) -> _InMemory:
-        self._store(place := self._fresh(x), values)
+    def _spill(self, x: Symbol, values: Array) -> _InMemory:
+        self._store(place := self._allocate(x), values)
         return place
 
     def _elements(self, value: Any) -> Array:
@@ -141,7 +148,7 @@ class _ScalarLoopWriter:
             last_uses |= {base_of(source): x.number for source in x.inputs}
         last_uses |= dict.fromkeys(loop.nexts, math.inf)
         self.symbols += symbols
-        with code.block(f"while {carried[0].item()} & is_well") as size:
+        with code.block(f"while {carried[0].item()} & running") as size:
             owned = {value.pointer for value in carried if type(value) is _InMemory}
             for x in symbols:
                 inputs = [values[source] for source in x.inputs]
@@ -182,7 +189,7 @@ class _ScalarLoopWriter:
         with self.code.block("if work < 0"):
             self.code.effect(f"call(pointer(slots[{executor.PLAN_SLOT}], np.int64)[{executor.POLL}], frame)")
             self.code.effect(f"work = slots[{executor.WORK_SLOT}]")
-            self.code.effect(f"is_well &= slots[{executor.STATUS_SLOT}] == 0")
+            self.code.effect(f"running &= slots[{executor.STATUS_SLOT}] == 0")
 
     # Symbols
 
@@ -197,33 +204,30 @@ class _ScalarLoopWriter:
             if type(inputs[0]) is _InMemory:
                 return inputs[0]._replace(window=x.detail)
             if x.size <= MAX_ELEMENTS:
-                return _picked(inputs[0], _positions(x.detail))
-            return self._spilled(x.inputs[0], inputs[0])._replace(window=x.detail)
-        elif x.kind is Kind.CONSTANT:
+                return _take(inputs[0], _positions(x.detail))
+            return self._spill(x.inputs[0], inputs[0])._replace(window=x.detail)
+        if x.kind is Kind.CONSTANT:
             return self._constant(x)
-        elif x.kind is Kind.EMPTY:
+        if x.kind is Kind.EMPTY:
             return (
-                self._fresh(x)
+                self._allocate(x)
                 if x.size > MAX_ELEMENTS
                 else np.full(x.shape, self.code.literal(0, x.dtype), object)
             )
-        elif x.kind is Kind.WRITE:
+        if x.kind is Kind.WRITE:
             return self._write(x, inputs[0], *map(self._elements, inputs[1:]))
-        elif x.size <= MAX_ELEMENTS and x.kind is Kind.IOTA:
+        if x.size <= MAX_ELEMENTS and x.kind is Kind.IOTA:
             return _each(lambda k: self.code.literal(k, x.dtype), _positions(Window.whole(x.shape)))
-        elif x.size <= MAX_ELEMENTS and x.kind is Kind.GATHER:
+        if x.size <= MAX_ELEMENTS and x.kind is Kind.GATHER:
             return self._gather(x, inputs[0], [*map(self._elements, inputs[1:])])
-        elif x.size <= (
-            MAX_TRANSCENDENTAL_ELEMENTS
-            if x.kind is Kind.MAP and is_transcendental(x.detail)
-            else MAX_ELEMENTS
-        ):
-            return self._arithmetic(x, [*map(self._elements, inputs)])
-        raise Unsuited
+        is_costly = x.kind is Kind.MAP and is_transcendental(x.detail)
+        if x.size > (MAX_TRANSCENDENTAL_ELEMENTS if is_costly else MAX_ELEMENTS):
+            raise Unsuited
+        return self._arithmetic(x, [*map(self._elements, inputs)])
 
     def _constant(self, x: Symbol) -> Any:
         """Load a constant's numbers from memory, except `LITERALS`, so that the code serves any values."""
-        place = self._fresh(x, x.detail)
+        place = self._allocate(x, x.detail)
         if x.size > MAX_ELEMENTS:
             return place
 
@@ -282,12 +286,12 @@ class _ScalarLoopWriter:
     def _gather(self, x: Symbol, source: Any, indices: Sequence[Array]) -> Array:
         if type(source) is _InMemory:
             return _each(lambda at: self._load(source, at), self._places(source.window, x.detail, indices))
-        return self._gather(x, self._spilled(x.inputs[0], source), indices)
+        return self._gather(x, self._spill(x.inputs[0], source), indices)
 
     def _write(self, x: Symbol, base: Any, values: Array, *indices: Array) -> Any:
         window, axis, adds = x.detail
         if type(base) is not _InMemory and indices:
-            return self._elements(self._write(x, self._spilled(x, base), values, *indices))
+            return self._elements(self._write(x, self._spill(x, base), values, *indices))
         places = self._places(window, axis, indices) if indices else _positions(window)
         out: Any = base if type(base) is _InMemory else base.copy()
         for place, value in zip(places.flat, values.flat, strict=True):
@@ -304,9 +308,9 @@ class _ScalarLoopWriter:
         if x.detail.is_check:
             return self._check(inputs[0].item(), x.detail.function, x.inputs[1:], inputs[1:])
         is_real = all(source.dtype.kind != "c" for source in x.inputs)
-        if not is_real or (found := small_matrices.expanded(self.code, x, inputs)) is None:
+        if not is_real or (unrolled := small_matrices.unroll(self.code, x, inputs)) is None:
             raise Unsuited
-        results, failure = found
+        results, failure = unrolled
         if failure is not None:
             self._check(
                 failure, functools.partial(small_matrices.report, x.name, x.detail.function), x.inputs, inputs
@@ -317,28 +321,30 @@ class _ScalarLoopWriter:
         """Write a check that saves its operands for Python to report, and ends the loop."""
         memories = [Memory(x.size * x.dtype.itemsize, self.device, False) for x in symbols]
         self.checks.append((failed := Memory(1, self.device), report, [*zip(memories, symbols, strict=True)]))
-        mark = self._stored(failed, (), bool_)
+        mark = self._add_pointer(failed, (), bool_)
         self.head.append(f"{mark.pointer}[0] = 0")
-        with self.code.block(f"if {flag} & is_well"):
+        with self.code.block(f"if {flag} & running"):
             for memory, x, values in zip(memories, symbols, operands, strict=True):
-                self._store(self._stored(memory, x.shape, x.dtype), values)
-            self.code.effect(f"{mark.pointer}[0], is_well = 1, False")
+                self._store(self._add_pointer(memory, x.shape, x.dtype), values)
+            self.code.effect(f"{mark.pointer}[0], running = 1, False")
 
 
 def _each(function: Callable[..., str], *arrays: Any) -> Array:
-    found = np.empty(np.broadcast_shapes(*(array.shape for array in arrays)), object)
-    found.flat[:] = [
-        function(*own) for own in zip(*(np.broadcast_to(a, found.shape).flat for a in arrays), strict=True)
+    """Apply `function` to the elements of the broadcast `arrays`, and return an object array."""
+    out = np.empty(np.broadcast_shapes(*(array.shape for array in arrays)), object)
+    out.flat[:] = [
+        function(*own) for own in zip(*(np.broadcast_to(a, out.shape).flat for a in arrays), strict=True)
     ]
-    return found
+    return out
 
 
-def _picked(elements: Array, positions: Array) -> Array:
+def _take(elements: Array, positions: Array) -> Array:
     return elements.reshape(-1)[positions.reshape(-1)].reshape(positions.shape)
 
 
 @functools.lru_cache(maxsize=1024)
 def _positions(window: Window) -> Array:
+    """Return the offset in memory of each element of `window`."""
     lines = np.indices(window.shape, sparse=True)
     return np.asarray(
         window.offset + sum(line * step for line, step in zip(lines, window.strides, strict=True))

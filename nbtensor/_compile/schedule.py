@@ -1,5 +1,4 @@
-"""Scheduling a graph: which symbols share a kernel, in what order the steps run, and which writes are in
-place.
+"""Scheduling a graph: which symbols share a kernel, the order of the steps, and which writes are in place.
 
 Fusion is greedy, in program order. A stored symbol joins the latest kernel that has the same loops and
 touches some of the same arrays, if all its inputs are ready by then. A write has a kernel of its own.
@@ -34,6 +33,7 @@ from nbtensor._kernels.scalar.nest import Memory
 UNDO_COST = 4, 1024
 # From this size on, on the CPU and on a GPU, a write pays for the extra steps that copy only its border.
 MIN_DOUBLE_BUFFERED = 1 << 11, 1 << 20
+MIN_COVERED = 0.6  # the share of its base that such a write must cover, or the whole base is copied
 
 
 class InputUpdate(NamedTuple):
@@ -69,52 +69,54 @@ class Schedule:
         # The latest kernel that touches each symbol, for each iteration space.
         self._latest: dict[tuple[Any, Shape], FusionGroup] = {}
         symbols = ancestors([*results, *(update.value for update in updates), *graph.effects])
-        for x in (x for x in symbols if x.scope is not None):
-            raise x.scope.escape()  # type: ignore[union-attr]
+        for x in symbols:
+            if x.scope is not None:
+                raise x.scope.escape()
         assert given is None or all(x in given for x in symbols if x.kind is Kind.INPUT)
         self.symbols, changed = sequence_writes(symbols)
         updates = [x._replace(value=changed.get(x.value, x.value)) for x in updates]
-        # each op and base on the way from an input to its update
+        # Each write or loop on the way from an input to its update, with the base that it changes.
         self._chains: set[tuple[Symbol, Symbol]] = set()
-        self._written: dict[Symbol, Symbol] = {}  # the input whose memory each symbol may be in
+        self._input_of: dict[Symbol, Symbol] = {}  # the input whose memory each symbol may be in
         for update in updates:
             for value, op, base in _chain(update):
                 self._chains.add((op, base))
-                self._written[value] = update.symbol
-        self.results = self._distinct([changed.get(x, x) for x in results])
-        updates = [*map(self._owned, updates)]
+                self._input_of[value] = update.symbol
+        self.results = self._unshare_results([changed.get(x, x) for x in results])
+        updates = [*map(self._unshare_update, updates)]
         self._finals = {update.value for update in updates}
         self._plan = StoragePlan(self.symbols, [*self.results, *self._finals])
         fallible = [x.number for x in self.symbols if x.kind is Kind.CALL and x.detail.may_raise]
         self._safe_from = max(fallible, default=-1) if given is None else -1  # no later symbol can raise
         graph.name, stored = "", self._plan.stored
-        for x in _hoisted([x for x in self.symbols if x in stored]):
+        for x in _hoist_calls([x for x in self.symbols if x in stored]):
             self._add(x)
         self._commit(updates)
 
     def instance(self, kernel: FusionGroup) -> KernelInstance:
+        """Return the instance that computes all the outputs of `kernel` together."""
         if len(kernel.instances) == 1:
             return kernel.instances[0]
         return self._patterns.instance(_space(kernel.shape), kernel.outputs)
 
     def _fresh_copy(self, x: Symbol, name: str) -> Symbol:
         self._graph.name = name
-        self.symbols.append(own := self._graph.fresh_copy(x))
-        return own
+        self.symbols.append(copy := self._graph.fresh_copy(x))
+        return copy
 
-    def _owned(self, update: InputUpdate) -> InputUpdate:
+    def _unshare_update(self, update: InputUpdate) -> InputUpdate:
         """Return `update`, with its value copied if that could be in the memory of another input."""
         x = update.value
-        is_shared = x.kind in UNOWNED or self._written.get(x, update.symbol) is not update.symbol
+        is_shared = x.kind in UNOWNED or self._input_of.get(x, update.symbol) is not update.symbol
         return update._replace(value=self._fresh_copy(x, "setitem")) if is_shared else update
 
-    def _distinct(self, results: Sequence[Symbol]) -> list[Symbol]:
+    def _unshare_results(self, results: Sequence[Symbol]) -> list[Symbol]:
         """Return `results`, with a copy for each one that would not have memory of its own."""
-        found: dict[Symbol, None] = {}
+        distinct: dict[Symbol, None] = {}
         for x in results:
-            shared = x in found or x.kind in UNOWNED or x in self._written
-            found[self._fresh_copy(x, "copy") if shared else x] = None
-        return list(found)
+            shared = x in distinct or x.kind in UNOWNED or x in self._input_of
+            distinct[self._fresh_copy(x, "copy") if shared else x] = None
+        return list(distinct)
 
     def _add(self, x: Symbol) -> None:
         """Give the stored symbol `x` its memory, and add the step that computes it."""
@@ -154,6 +156,7 @@ class Schedule:
         return kernel
 
     def _fuse(self, x: Symbol, memory: Memory) -> None:
+        """Add `x` to the latest kernel that shares its loops and some symbol, or else start a new kernel."""
         shape = (x.inputs[0] if x.kind is Kind.FOLD else x).shape
         instance = self._patterns.instance(space := _space(shape), {x: memory})
         keys = (
@@ -212,9 +215,9 @@ class Schedule:
     def _snapshot(self, x: Symbol) -> Symbol:
         """Return a copy of `x` that no other step reads or writes."""
         if x not in self._snapshots:
-            own = self._snapshots[x] = self._graph.fresh_copy(x)
-            self._copy(x, memory := _memory_for(own), Window.whole(x.shape))
-            self.memories[own] = memory
+            copy = self._snapshots[x] = self._graph.fresh_copy(x)
+            self._copy(x, memory := _memory_for(copy), Window.whole(x.shape))
+            self.memories[copy] = memory
         return self._snapshots[x]
 
     def _write(self, x: Symbol) -> None:
@@ -236,15 +239,16 @@ class Schedule:
             self._prepare_undo(x)
         written = x
         if is_hazard:  # stage its operands, so that it reads nothing that it has overwritten
-            own = [*map(self._graph.fresh_copy, operands)]
-            for operand in own:
+            staged = [*map(self._graph.fresh_copy, operands)]
+            for operand in staged:
                 self._add(operand)
-            written = Symbol(x.kind, x.shape, x.dtype, x.device, (base, *own), x.detail, x.name, x.number)
+            written = Symbol(x.kind, x.shape, x.dtype, x.device, (base, *staged), x.detail, x.name, x.number)
             instance = None
         self._positions[x] = self._kernel(shape, written, memory, instance).position
         self.memories[x] = memory
 
     def _copy(self, x: Symbol, memory: Memory, window: Window) -> None:
+        """Add a kernel that copies `x` into this window of `memory`."""
         blank = self._graph.new(Kind.EMPTY, (memory.nbytes // x.dtype.itemsize,), x.dtype, x.device)
         write = self._graph.new(
             Kind.WRITE, blank.shape, x.dtype, x.device, [blank, x], Write(window, 0, False)
@@ -266,18 +270,18 @@ class Schedule:
         taken = {self.memories[x] for x in self.results}
         for symbol, window, value in updates:
             memory = self.memories.setdefault(symbol, self._given.get(symbol) or _memory_for(symbol))
-            if (own := self.memories[value]) is memory:
+            if (value_memory := self.memories[value]) is memory:
                 continue
-            first_write = self._first_writes.get(own, -1)
+            first_write = self._first_writes.get(value_memory, -1)
             if (
-                own not in taken
+                value_memory not in taken
                 and math.prod(window.shape) == symbol.size
                 and first_write >= max(last_fallible, last_reads.get(memory, 0))
                 and isinstance(first := self.steps[first_write], FusionGroup)
-                and first.may_redirect(own, memory)
+                and first.may_redirect(value_memory, memory)
             ):
-                own.is_aligned, self.moved[own] = False, memory
-                taken.add(own)
+                value_memory.is_aligned, self.moved[value_memory] = False, memory
+                taken.add(value_memory)
             else:
                 self._copy(self._view(value, window.plain()), memory, window)
 
@@ -314,13 +318,13 @@ def _border(write: Symbol) -> list[Window] | None:
     if (
         len(write.inputs) > 2
         or write.detail.adds
-        or size < max(MIN_DOUBLE_BUFFERED[is_cuda(write.device)], write.size * 0.6)
+        or size < max(MIN_DOUBLE_BUFFERED[is_cuda(write.device)], write.size * MIN_COVERED)
     ):
         return None
     return border_of(write.detail.window, write.size)
 
 
-def _hoisted(symbols: list[Symbol]) -> list[Symbol]:
+def _hoist_calls(symbols: list[Symbol]) -> list[Symbol]:
     """Move calls with no inputs, such as random draws, first, so that the kernels run in one stretch."""
     early: set[Symbol] = set()
     for x in symbols:

@@ -18,18 +18,18 @@ from nbtensor._graph.symbols import Symbol
 
 Matrix = list[list[str]]
 
+# The primitives that are unrolled here, and how many inputs each takes. A loop that calls any other is still
+# compiled, but not as scalar code.
+_INPUTS = {"solve": 2, "inv": 1, "cholesky": 1, "det": 1, "slogdet": 1}
 _FAILURES = {
     "solve": "Singular matrix",
     "inv": "Singular matrix",
     "cholesky": "Matrix is not positive definite",
 }
-_INPUTS = {"solve": 2, "inv": 1, "cholesky": 1, "det": 1, "slogdet": 1}
 MAX_ROWS = 6  # beyond which LAPACK is as fast
 
 
-def expanded(
-    code: Statements, call: Symbol, inputs: Sequence[Array]
-) -> tuple[list[Array], str | None] | None:
+def unroll(code: Statements, call: Symbol, inputs: Sequence[Array]) -> tuple[list[Array], str | None] | None:
     """Unroll `call` into `code`. Returns its results and its failure flag, or None if it is no such op."""
     op, dtype = call.detail.op, call.inputs[0].dtype if inputs else float64
     if (
@@ -42,13 +42,13 @@ def expanded(
     read = [x for k, row in enumerate(a) for x in (row[: k + 1] if op == "cholesky" else row)]
     finite = code.value(" & ".join(f"(abs({x}) < math.inf)" for x in read))
     if op == "cholesky":
-        found, failed = _cholesky(code, a)
+        matrices, failed = _cholesky(code, a)
     else:
         units = [[code.literal(int(i == j), float64) for j in range(len(a))] for i in range(len(a))]
         no_columns: Matrix = [[]] * len(a)
         right = units if op == "inv" else no_columns
-        found, failed = _eliminated(code, op, a, rest[0] if rest else right)
-    results = [np.array(part, object) for part in found]
+        matrices, failed = _eliminate(code, op, a, rest[0] if rest else right)
+    results = [np.array(part, object) for part in matrices]
     for part in results:
         part.flat[:] = [code.value(f"np.{dtype}(select({finite}, {x}, math.nan))") for x in part.flat]
     return results, code.value(f"{finite} & ({failed})") if op in _FAILURES else None
@@ -60,11 +60,8 @@ def report(name: str, function: Callable[..., Any], *arrays: Array) -> NoReturn:
     raise np.linalg.LinAlgError(f"{name}: {_FAILURES.get(name, 'Singular matrix')}")
 
 
-def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[list[Any], str]:
-    """Unroll Gaussian elimination on `[a, right]`.
-
-    Returns the results of `op`, and a test for singularity.
-    """
+def _eliminate(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[list[Any], str]:
+    """Unroll Gaussian elimination on `[a, right]`. Returns the results of `op`, and a singularity test."""
     size, value = len(a), code.value
     rows, sign = [left + more for left, more in zip(a, right, strict=True)], code.literal(1, float64)
     for k in range(size):
@@ -97,6 +94,7 @@ def _eliminated(code: Statements, op: str, a: Matrix, right: Matrix) -> tuple[li
 
 
 def _cholesky(code: Statements, a: Matrix) -> tuple[list[Any], str]:
+    """Unroll the factorization by rows. Returns the lower factor, and a test for a non-positive pivot."""
     out, failures = [[code.literal(0, float64)] * len(a) for _ in a], []
     for i, j in np.argwhere(np.tri(len(a))).tolist():
         rest = code.value(a[i][j] + "".join(f" - {out[i][k]} * {out[j][k]}" for k in range(j)))

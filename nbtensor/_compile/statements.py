@@ -18,8 +18,7 @@ class Statements:
     """Lines of source. A value, `v<n>`, is assigned once. A variable, `c<n>`, may be reassigned in a loop."""
 
     def __init__(self) -> None:
-        # The invariants, and then the rest. Each is an indentation depth, the value that it sets, and its
-        # text.
+        # The invariants, and then the rest. Each has an indentation depth, the value that it sets, and text.
         self._first: list[tuple[int, str | None, str]] = []
         self._rest: list[tuple[int, str | None, str]] = []
         self._known: collections.ChainMap[str, str] = collections.ChainMap()
@@ -40,6 +39,7 @@ class Statements:
         return known[expression]
 
     def value(self, expression: str, is_pure: bool = True) -> str:
+        """Return the name of a value for `expression`. A pure one reuses an equal value that is in scope."""
         if not (is_pure and (name := self._known.get(expression))):
             self._known[expression] = name = f"v{next(self._numbers)}"
             self._add(name, expression)
@@ -65,16 +65,17 @@ class Statements:
         self.effect(f"{head}:")
         self._known, start = self._known.new_child(), len(self)
         yield lambda: len(self) - start
-        self.effect("None")
+        self.effect("None")  # so that the block is never empty
         self._known = self._known.parents
 
     def _add(self, name: str | None, text: str) -> None:
         self._rest.append((len(self._known.maps) - 1, name, text))
 
     def lines(self) -> list[str]:
-        needed, found = set[str | None]([None]), []
+        """Return the source, without the values that nothing uses."""
+        needed, lines = set[str | None]([None]), []
         for depth, name, text in reversed(self._first + self._rest):
             if name in needed:
                 needed.update(_VALUE.findall(text))
-                found.append("    " * depth + (text if name is None else f"{name} = {text}"))
-        return found[::-1]
+                lines.append("    " * depth + (text if name is None else f"{name} = {text}"))
+        return lines[::-1]

@@ -21,10 +21,10 @@ CHEAP = 4  # this many steps cost no more than storing their result and loading 
 FITS_CACHE = 1 << 16  # elements that stay in cache, so that storing them is cheap even if they are expanded
 FITS_L1_CACHE = 1 << 11  # elements for which a store costs less than any costly op
 MAX_COPIES = 16  # of one expanded op in a kernel, beyond which storing it beats recomputing it
-# The most functions such as `exp` of single numbers in a CPU kernel. Another launch costs less than compiling
-# more of them.
+# The most calls of functions such as `exp` in a CPU kernel on single numbers. Beyond this, another launch
+# costs less than compiling them does.
 MAX_SCALAR_TRANSCENDENTALS = 8
-# The steps for each element that a stencil may repeat, to save a temporary and a pass
+# The steps for each element that a stencil may repeat, to save a temporary and a pass over memory.
 MAX_RECOMPUTED = 24
 
 _VIEW, _MAP, _WRITE, _GATHER, _FOLD = Kind.VIEW, Kind.MAP, Kind.WRITE, Kind.GATHER, Kind.FOLD
@@ -40,12 +40,13 @@ class StoragePlan:
         self.last_read: dict[Symbol, float] = dict.fromkeys(required, math.inf)
         self._body: dict[Symbol, frozenset[Symbol]] = {}  # the ops that computing each symbol takes
         self._leaves: dict[Symbol, frozenset[Symbol]] = {}  # the stored symbols that those ops load
+        # For each dense symbol, each consumer and the view, or the symbol itself, that it reads.
         self._uses: dict[Symbol, list[tuple[Symbol, Symbol]]] = collections.defaultdict(list)
         self._overwritten: dict[Symbol, int] = {}  # the number of the first write or loop that replaces each
-        # of each symbol that is stored only because it is shared
+        # The stored symbols that read each symbol which is stored only because it is shared.
         self._readers: dict[Symbol, set[Symbol]] = {}
-        self._copies: dict[Symbol, int] = {}
-        self._source_sizes: dict[Symbol, int] = {}
+        self._copies: dict[Symbol, int] = {}  # how often a kernel would repeat each expanded op
+        self._source_sizes: dict[Symbol, int] = {}  # as `Symbol.source_size`, given the choices so far
         for x in symbols:
             self._note_uses(x)
         for x in symbols:
@@ -98,12 +99,13 @@ class StoragePlan:
                 self._readers[leaf].add(x)
 
     def _cost(self, x: Symbol) -> int:
+        """Return the cost of recomputing an element of `x`. Loop-invariant scalar ops are free."""
         return sum([_cost(y) for y in self._body[x] if y.size > 1 or x.size == 1])
 
     def _expiry(self, x: Symbol) -> float:
         """Return the number of the first symbol that overwrites anything that `x` is computed from."""
-        found = [self._overwritten[leaf] for leaf in self._leaves[x] if leaf in self._overwritten]
-        return min(found) if found else math.inf
+        numbers = [self._overwritten[leaf] for leaf in self._leaves[x] if leaf in self._overwritten]
+        return min(numbers) if numbers else math.inf
 
     def _is_worth_storing(self, x: Symbol) -> bool:
         uses, expanded = self._uses[x], x.size > self._source_sizes[x] > 1
@@ -143,6 +145,7 @@ class StoragePlan:
         return True
 
     def _is_worth_storing_expanded(self, x: Symbol, shared: bool, reuse: int) -> bool:
+        """Whether an expanded symbol is costly and often recomputed, or would be copied too often."""
         ways = {
             view if user.kind is not _FOLD or user.size <= self._source_sizes[x] else user
             for user, view in self._uses[x]

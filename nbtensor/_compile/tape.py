@@ -61,29 +61,29 @@ class Tape:
                         "it puts a hook on a tensor whose gradient is taken outside; add the hook outside"
                     )
                 numbers[node] = len(numbers)
-                self._nodes.append(own := copy.copy(node))
-                own.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[misc]
-                own.saved = node.saved and _map_saved(node.saved, frozen)
+                self._nodes.append(clone := copy.copy(node))
+                clone.parents = [numbers.get(parent) for parent in node.parents]  # type: ignore[misc]
+                clone.saved = node.saved and _map_saved(node.saved, frozen)
         self._roots = [numbers.get(root) for root in roots]
         self.custom = tuple(x for node in self._nodes for x in node.primitive.custom)
 
     def reached(self, links: Collection[int]) -> list[bool]:
         """Return, for each root, whether it depends on any of the links at these positions."""
-        found = set(links)
+        reached = set(links)
         for number, node in enumerate(self._nodes, len(self._links)):
-            if not found.isdisjoint(node.parents):
-                found.add(number)
-        return [root in found for root in self._roots]
+            if not reached.isdisjoint(node.parents):
+                reached.add(number)
+        return [root in reached for root in self._roots]
 
-    def instantiated(
+    def instantiate(
         self, trace: Trace, values: Sequence[Symbol], links: Sequence[Node | None]
     ) -> list[Node | None]:
         """Copy the nodes onto new `links`, with `values` in place of `symbols`, and return the new roots."""
-        nodes, found = list(links), dict(zip(self.symbols, values, strict=True))
+        nodes, value_of = list(links), dict(zip(self.symbols, values, strict=True))
 
         def restored(frozen: _SavedSymbol) -> Saved:
             symbol = frozen.symbol
-            array = trace.empty((), bool_, "cpu") if symbol is None else trace.viewing(found[symbol])
+            array = trace.empty((), bool_, "cpu") if symbol is None else trace.view_for(value_of[symbol])
             saved = Saved(array, Storage(), None if frozen.node is None else nodes[frozen.node], None)
             saved.overwritten = symbol is None
             return saved
@@ -113,7 +113,7 @@ class Tape:
         """
         # The copied nodes have abstract saved values, so the ordinary backward pass adds its ops to the
         # trace.
-        nodes, roots = self._remade(trace, given, links)
+        nodes, roots = self._instantiate_links(trace, given, links)
         seeds = {nodes[k]: start for k, start in starts.items()}
         for root, g in zip(roots, cotangents, strict=False):
             if root is not None and g is not None:
@@ -131,13 +131,13 @@ class Tape:
         tangents: Mapping[int, Tensor],
     ) -> list[Tensor | None]:
         """Trace forward mode, and return each root's tangent. `given` and `links` are as for `pull_back`."""
-        nodes, roots = self._remade(trace, given, links)
+        nodes, roots = self._instantiate_links(trace, given, links)
         seeds = {nodes[k]: x for k, x in tangents.items()}
         walk = Walk(ancestry([root for root in roots if root], nodes[0].number if nodes else 0), seeds)
-        found = sweep(walk, dict(seeds))
-        return [None if root is None else found.get(root) for root in roots]
+        tangent_of = sweep(walk, dict(seeds))
+        return [None if root is None else tangent_of.get(root) for root in roots]
 
-    def _remade(
+    def _instantiate_links(
         self, trace: Trace, given: dict[Symbol, Symbol], links: Sequence[Tensor] | None
     ) -> tuple[list[Node], list[Node | None]]:
         """Instantiate the tape in `trace`. Returns a new node for each link, and the new roots."""
@@ -145,7 +145,7 @@ class Tape:
         for k, (shape, dtype, device) in enumerate(self._links):
             x = wrap(trace.empty(shape, dtype, device), device)
             nodes.append((record(LINK, x, [links[k]], {}) if links else None) or Node(x))
-        return nodes, self.instantiated(trace, trace.graph.inlined([*self.symbols], given), nodes)
+        return nodes, self.instantiate(trace, trace.graph.inline([*self.symbols], given), nodes)
 
 
 def nodes_between(roots: Sequence[Node], links: Collection[Node], floor: int) -> list[Node]:

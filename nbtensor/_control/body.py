@@ -52,29 +52,29 @@ class Body:
     ) -> None:  # fmt: skip
         trace: Any = tracing()
         with trace.graph.scoped(op) as scope, gathering_writes({}), named(""):
-            own = [trace.graph.parameter(*x[:3]) for x in parameters]
-            tensors = [_tensor_for(trace, symbol, x) for symbol, x in zip(own, parameters, strict=True)]
-            firsts, floor = {x._node: k for k, x in enumerate(tensors) if x._node}, next_number()
-            found = [*map(trace.lifted, function(list(tensors)))]
-            self.results = [*map(trace.symbol_of, found)]
-            roots = [node_of(x) if is_recording() else None for x in found]
-            outer = [node for node in _links(roots, floor) if node not in firsts]
-            self._tape = Tape(trace, roots, [*firsts, *outer], floor)
+            symbols = [trace.graph.parameter(*x[:3]) for x in parameters]
+            tensors = [_tensor_for(trace, symbol, x) for symbol, x in zip(symbols, parameters, strict=True)]
+            parameter_places, floor = {x._node: k for k, x in enumerate(tensors) if x._node}, next_number()
+            results = [*map(trace.lifted, function(list(tensors)))]
+            self.results = [*map(trace.symbol_of, results)]
+            roots = [node_of(x) if is_recording() else None for x in results]
+            outer = [node for node in _links(roots, floor) if node not in parameter_places]
+            self._tape = Tape(trace, roots, [*parameter_places, *outer], floor)
         self.effects, self.custom = scope.effects, self._tape.custom
         values = loops.captured_by(scope, [*self.results, *self.effects, *self._tape.symbols], runs)
-        self.symbols = [*own, *values]  # of all the inputs but the placeholders
+        self.symbols = [*symbols, *values]  # of all the inputs but the placeholders
         # The place of each of the tape's links.
-        self._linked = [*firsts.values(), *range(len(self.symbols), len(self.symbols) + len(outer))]
+        self._linked = [*parameter_places.values(), *range(len(self.symbols), len(self.symbols) + len(outer))]
         self._captured = values, outer
 
     def captured(self) -> list[Tensor]:
         """Return the inputs that follow the parameters. Call this once, in the trace that made the body."""
         trace: Any = tracing()
         values, nodes = vars(self).pop("_captured")
-        standing = [wrap(trace.empty(x.shape, x.dtype, x.device), x.device) for x in nodes]
-        for x, node in zip(standing, nodes, strict=True):
+        placeholders = [wrap(trace.empty(x.shape, x.dtype, x.device), x.device) for x in nodes]
+        for x, node in zip(placeholders, nodes, strict=True):
             x._node = node
-        return [*map(trace.tensor_for, values), *standing]
+        return [*map(trace.tensor_for, values), *placeholders]
 
     def residuals(
         self, is_expensive: Callable[[Symbol], bool], may_serve: Callable[[Symbol], bool] = lambda _: False
@@ -100,21 +100,21 @@ class Body:
         """Return, for each result, whether it is differentiable with respect to an input at these places."""
         return self._tape.reached([k for k, place in enumerate(self._linked) if place in inputs])
 
-    def inlined(self, inputs: Sequence[Symbol], more: Sequence[Symbol] = ()) -> list[Symbol]:
+    def inline(self, inputs: Sequence[Symbol], more: Sequence[Symbol] = ()) -> list[Symbol]:
         """Add the body to the current graph on `inputs`, and return its results and `more` symbols."""
         graph = tracing().graph
         given = dict(zip(self.symbols, map(graph.copy, inputs), strict=False))
-        return graph.inlined([*self.results, *more], given, self.effects)
+        return graph.inline([*self.results, *more], given, self.effects)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Inline the body and its autograd nodes, as if the function had been called on `inputs`."""
         trace: Any = tracing()
-        found = self.inlined([*map(trace.symbol_of, inputs)], [*self._tape.symbols])
-        results = [*map(trace.tensor_for, found[: len(self.results)])]
+        symbols = self.inline([*map(trace.symbol_of, inputs)], [*self._tape.symbols])
+        results = [*map(trace.tensor_for, symbols[: len(self.results)])]
         if is_recording():
             links = [node_of(inputs[place]) for place in self._linked]
             for x, root in zip(
-                results, self._tape.instantiated(trace, found[len(results) :], links), strict=True
+                results, self._tape.instantiate(trace, symbols[len(results) :], links), strict=True
             ):
                 x._node = root
         return results
@@ -130,22 +130,23 @@ class Body:
         """Return the gradients of the inputs at `places`, each added to its entry in `starts`, if any."""
         numbers = {place: k for k, place in enumerate(self._linked)}
         positions, firsts = [numbers[place] for place in places], {numbers[k]: x for k, x in starts.items()}
-        return self._tape.pull_back(*self._given(inputs, residuals), cotangents, positions, firsts)
+        return self._tape.pull_back(*self._tape_arguments(inputs, residuals), cotangents, positions, firsts)
 
     def push_forward(
         self, inputs: Sequence[Tensor], residuals: Mapping[Symbol, Tensor], tangents: Mapping[int, Tensor]
     ) -> list[Tensor]:
         """Return the tangents of the results, given the `tangents` of some inputs by their places."""
         seeds = {k: tangents[place] for k, place in enumerate(self._linked) if place in tangents}
-        found = self._tape.push_forward(*self._given(inputs, residuals), seeds)
+        outputs = self._tape.push_forward(*self._tape_arguments(inputs, residuals), seeds)
         return [
             zeros(x.shape, x.dtype, device=x.device) if tangent is None else tangent
-            for x, tangent in zip(self.results, found, strict=True)
+            for x, tangent in zip(self.results, outputs, strict=True)
         ]
 
-    def _given(
+    def _tape_arguments(
         self, inputs: Sequence[Tensor], residuals: Mapping[Symbol, Tensor]
     ) -> tuple[Trace, dict[Symbol, Symbol], list[Tensor] | None]:
+        """Return the first three arguments of the tape's `pull_back` and `push_forward`."""
         trace: Any = tracing()
         pairs = [*zip(self.symbols, inputs, strict=False), *residuals.items()]
         given = {symbol: trace.graph.copy(trace.symbol_of(x)) for symbol, x in pairs}
@@ -193,8 +194,8 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
     """
 
     def gradients(g: list[Tensor | None], inputs: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
-        found = traced_once(lambda: rules.pull_back(g, inputs, positions))
-        return [found[k] if k in found else zeros_like(inputs[k]) for k in positions]
+        by_position = traced_once(lambda: rules.pull_back(g, inputs, positions))
+        return [by_position[k] if k in by_position else zeros_like(inputs[k]) for k in positions]
 
     def tangents(given: dict[int, Tensor], named: Callable[[str], Any]) -> list[Tensor | None]:
         inputs = named("inputs")
@@ -207,10 +208,11 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
     primitive = Primitive(
         op, lambda _, *inputs: None, gradients, replays=False, results=..., tangent=tangents
     )
-    primitive.custom, copies = rules.custom, [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
-    # the node saves copies, so the caller may write to the inputs
-    for own, x in zip(copies, inputs, strict=True):
-        own._node = node_of(trace.lifted(x))
+    primitive.custom = rules.custom
+    # The node saves copies, so the caller may write to the inputs.
+    copies = [trace.tensor_for(trace.symbol_of(x)) for x in inputs]
+    for copy, x in zip(copies, inputs, strict=True):
+        copy._node = node_of(trace.lifted(x))
     if (node := record(primitive, given, copies, {})) is not None:
         for k, result in enumerate(results):
             if result is not None:
@@ -218,6 +220,7 @@ def attach(op: str, results: Sequence[Tensor | None], inputs: Sequence[Tensor], 
 
 
 def tracked_places(tensors: Sequence[Tensor]) -> set[int]:
+    """Return the positions of the tensors that require gradients, or none under `no_grad`."""
     return {k for k, x in enumerate(tensors) if is_tracked(x)} if is_recording() else set()
 
 

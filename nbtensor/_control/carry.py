@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtensor._base.trees import rebuilt
 from nbtensor._control.body import Body, ParameterSpec
-from nbtensor._control.entry import DtypeChanged, matched, retyped
+from nbtensor._control.entry import DtypeChanged, cast_weak, matching_leaves
 from nbtensor._core.grad_mode import is_recording, written_in_transform
 from nbtensor._core.state import is_tracked
 from nbtensor._core.tracing import tracing
@@ -39,7 +39,7 @@ def loop_body(
 
     def function(tensors: list[Tensor]) -> list[Tensor]:
         carry, more = step(rebuilt(init, tensors[:count]), tensors[count:])
-        return [*matched(init, firsts, carry, weak, op, "carry", ("at first", "after a step")), *more]
+        return [*matching_leaves(init, firsts, carry, weak, op, "carry", ("at first", "after a step")), *more]
 
     while True:
         carried = [ParameterSpec(x.shape, x.dtype, x.device, tracks, True) for x in firsts]
@@ -48,7 +48,7 @@ def loop_body(
         except DtypeChanged as change:
             pairs = [*zip(firsts, change.dtypes, strict=True)]
             weak = [was and x.dtype == dtype for was, (x, dtype) in zip(weak, pairs, strict=True)]
-            firsts = [retyped(x, dtype, op) for x, dtype in pairs]
+            firsts = [cast_weak(x, dtype, op) for x, dtype in pairs]
             continue
         captured = body.captured()
         if tracks or not (is_recording() and any(map(is_tracked, captured))):
@@ -58,7 +58,7 @@ def loop_body(
 
 def active_inputs(body: Body, count: int, places: Collection[int]) -> set[int]:
     """Return `places`, and the places of those of the `count` carried values that come to depend on them."""
-    found = set(places)
-    while more := {k for k, is_reached in enumerate(body.reached(found)[:count]) if is_reached} - found:
-        found |= more
-    return found
+    active = set(places)
+    while more := {k for k, is_reached in enumerate(body.reached(active)[:count]) if is_reached} - active:
+        active |= more
+    return active

@@ -12,9 +12,9 @@ from nbtensor._control.body import Body, ParameterSpec, attach, named, tracked_p
 from nbtensor._control.entry import (
     DtypeChanged,
     as_predicate,
-    matched,
+    cast_weak,
+    matching_leaves,
     require_function,
-    retyped,
     tensors_of,
     weak_leaves,
 )
@@ -57,15 +57,15 @@ def _traced_cond(
     parameters = [*map(ParameterSpec.like, leaves)]
 
     def first(tensors: list[Tensor]) -> list[Tensor]:
-        found = if_true(*rebuilt(operands, tensors))
-        seen["weak"], seen["tree"] = weak_leaves(found), tensors_of(found, "cond", flag)
+        result = if_true(*rebuilt(operands, tensors))
+        seen["weak"], seen["tree"] = weak_leaves(result), tensors_of(result, "cond", flag)
         kinds = seen.get("dtypes") or [x.dtype for x in leaves_of(seen["tree"])]
-        return [retyped(x, dtype, "cond") for x, dtype in zip(leaves_of(seen["tree"]), kinds, strict=True)]
+        return [cast_weak(x, dtype, "cond") for x, dtype in zip(leaves_of(seen["tree"]), kinds, strict=True)]
 
     def second(tensors: list[Tensor]) -> list[Tensor]:
-        models = [trace.tensor_for(trace.graph.empty_like(x)) for x in yes.results]
-        found, ends = if_false(*rebuilt(operands, tensors)), ("if true", "if false")
-        return matched(seen["tree"], models, found, seen["weak"], "cond", "result", ends)
+        templates = [trace.tensor_for(trace.graph.empty_like(x)) for x in yes.results]
+        result, ends = if_false(*rebuilt(operands, tensors)), ("if true", "if false")
+        return matching_leaves(seen["tree"], templates, result, seen["weak"], "cond", "result", ends)
 
     while True:
         yes = Body("cond", parameters, first, "at most once")
@@ -96,7 +96,7 @@ class _Cond:
             self.places.append([*range(self.count), *range(len(inputs), len(inputs) + len(captured))])
             inputs += captured
         symbols, taken = [*map(trace.symbol_of, inputs)], trace.symbol_of(flag)
-        found = [graph.empty_like(x) for x in self.bodies[0].results]
+        outputs = [graph.empty_like(x) for x in self.bodies[0].results]
         for body, places, residuals in zip(self.bodies, self.places, self.residuals, strict=True):
 
             def step(
@@ -104,15 +104,15 @@ class _Cond:
             ) -> list[Symbol]:
                 return [
                     graph.number(False, bool_, flag.device),
-                    *body.inlined([symbols[k] for k in places], more),
+                    *body.inline([symbols[k] for k in places], more),
                 ]
 
             with named("cond"):
                 unset = [graph.empty_like(x) for x in residuals]
-                _, *after = loops.repeat(graph, [taken, *found, *unset], step, "at most once")
-                found, kept = after[: len(found)], kept + after[len(found) :]
-                taken = graph.computed("not x", bool_, taken)
-        results, tracked = [*map(trace.tensor_for, found)], tracked_places(inputs)
+                _, *after = loops.repeat(graph, [taken, *outputs, *unset], step, "at most once")
+                outputs, kept = after[: len(outputs)], kept + after[len(outputs) :]
+                taken = graph.map_expression("not x", bool_, taken)
+        results, tracked = [*map(trace.tensor_for, outputs)], tracked_places(inputs)
         reached = [
             body.reached([k for k, place in enumerate(places) if place in tracked])
             for body, places in zip(self.bodies, self.places, strict=True)
@@ -127,15 +127,15 @@ class _Cond:
     ) -> dict[int, Tensor]:
         def branch(body: Body, places: list[int], *given: Any) -> dict[int, Tensor]:
             wanted = [k for k, place in enumerate(places) if place in positions]
-            found = zip(wanted, body.pull_back(*given, g, wanted), strict=True)  # type: ignore[call-arg]
-            return {k: zeros_like(saved[k]) for k in positions} | {places[k]: x for k, x in found}
+            gradients = zip(wanted, body.pull_back(*given, g, wanted), strict=True)  # type: ignore[call-arg]
+            return {k: zeros_like(saved[k]) for k in positions} | {places[k]: x for k, x in gradients}
 
         return self._either(branch, saved)
 
     def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
         def branch(body: Body, places: list[int], *given: Any) -> list[Tensor]:
-            own = {k: tangents[place] for k, place in enumerate(places) if place in tangents}
-            return body.push_forward(*given, own)  # type: ignore[call-arg]
+            seeds = {k: tangents[place] for k, place in enumerate(places) if place in tangents}
+            return body.push_forward(*given, seeds)  # type: ignore[call-arg]
 
         return self._either(branch, saved)
 

@@ -71,7 +71,7 @@ def _within_trace(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def traced_once(function: Callable[[], Any]) -> Any:
     """Call `function()` in the active trace, or else in a new trace that is not cached."""
-    return function() if tracing() is not None else Traced(_called)(_Opaque(function))
+    return function() if tracing() is not None else Traced(_call_opaque)(_Opaque(function))
 
 
 class _Opaque:
@@ -81,7 +81,7 @@ class _Opaque:
         self.function = function
 
 
-def _called(opaque: _Opaque) -> Any:
+def _call_opaque(opaque: _Opaque) -> Any:
     return opaque.function()
 
 
@@ -97,10 +97,7 @@ def tensors_of(tree: Any, op: str, others: Any = ()) -> Any:
 
 
 def weak_leaves(tree: Any) -> tuple[bool, ...]:
-    """Return which leaves are Python numbers.
-
-    They are weakly typed, and take the dtype of what replaces them.
-    """
+    """Return which leaves are Python numbers, which are weakly typed: they take their successors' dtypes."""
     return tuple(type(leaf) in NUMBERS for leaf in leaves_of(tree))
 
 
@@ -111,21 +108,21 @@ class DtypeChanged(Exception):
         self.dtypes = kinds
 
 
-def retyped(x: Tensor, dtype: DType, op: str) -> Tensor:
+def cast_weak(x: Tensor, dtype: DType, op: str) -> Tensor:
     """Cast `x`, which was a Python number, to `dtype`. As in NumPy, an integer must fit."""
 
     def report(number: Tensor) -> None:
         raise OverflowError(f"{op}: the Python integer {number.tolist()} does not fit {dtype}")
 
-    found = x.astype(dtype, copy=False)
+    cast = x.astype(dtype, copy=False)
     if x.dtype != dtype and x.dtype.kind == "i" and dtype.kind in "iu":
-        wrong = x < 0 if dtype == dtypes.uint64 else found != x
+        wrong = x < 0 if dtype == dtypes.uint64 else cast != x
         tracing().check(wrong, report, [x])
-    return found
+    return cast
 
 
-def matched(
-    model: Any,
+def matching_leaves(
+    template: Any,
     firsts: Sequence[Tensor],
     tree: Any,
     weak: Sequence[bool],
@@ -133,20 +130,20 @@ def matched(
     name: str,
     ends: tuple[str, str],
 ) -> list[Tensor]:
-    """Return the leaves of `tree` in the order of those of `model`, checked against the types of `firsts`.
+    """Return the leaves of `tree` in the order of those of `template`, checked against the types of `firsts`.
 
-    For error messages, `name` says what the tree is, and `ends` describes the model and then the tree, as "at
-    first" and "after a step" do.
+    For error messages, `name` says what the tree is, and `ends` describes the template and then the tree, as
+    "at first" and "after a step" do.
     """
-    paths, found = paths_of(model), dict(zip(paths_of(tree), leaves_of(tree), strict=True))
-    if sorted(paths) != sorted(found):
-        before, after = (", ".join(name + path for path in part) or "no leaves" for part in (paths, found))
+    paths, leaf_at = paths_of(template), dict(zip(paths_of(tree), leaves_of(tree), strict=True))
+    if sorted(paths) != sorted(leaf_at):
+        before, after = (", ".join(name + path for path in part) or "no leaves" for part in (paths, leaf_at))
         raise TypeError(
             f"{op}: {name} must keep its structure, but has {before} {ends[0]} and {after} {ends[1]}"
         )
     leaves, kinds = [], [first.dtype for first in firsts]
     for k, (path, first) in enumerate(zip(paths, firsts, strict=True)):
-        leaf = found[path]
+        leaf = leaf_at[path]
         fits = type(leaf) in NUMBERS and dtypes.promoted(first.dtype, type(leaf)) == first.dtype
         leaves.append(x := as_tensor(leaf, op, first.device, first.dtype if fits else None))
         may_change = dtypes.same_kind(first.dtype, x.dtype) or first.dtype.kind + x.dtype.kind == "iu"
@@ -155,7 +152,9 @@ def matched(
         for part in ("shape", "device", *(["dtype"] if kinds[k] == first.dtype else [])):
             if (old := getattr(first, part)) != (new := getattr(x, part)):
                 kind = TypeError if part == "dtype" else ValueError
-                raise kind(f"{op}: {name}{path} has {part} {old} {ends[0]}, but {new} {ends[1]}")
+                raise kind(
+                    f"{op}: {name}{path} has {part} {old} {ends[0]}, but {new} {ends[1]}; they must agree"
+                )
     if kinds != [first.dtype for first in firsts]:
         raise DtypeChanged(kinds)
     return leaves

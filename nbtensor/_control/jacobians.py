@@ -23,9 +23,9 @@ from nbtensor._tensor import Tensor
 from nbtensor.autograd._evaluation import Evaluation
 from nbtensor.autograd._transforms import Argnums, Function, transformed
 
-MAX_BATCH_ELEMENTS = 1 << 24  # that one op may have in a batch of passes, which bounds the memory
+MAX_BATCH_ELEMENTS = 1 << 24  # the most that one op may have in a batch of passes, which bounds memory
 # Outside `fuse`, batching pays for its trace from this many passes on, if no op has more elements than this.
-WORTH_TRACING = (64, 1 << 14)
+MIN_BATCHED_PASSES, MAX_BATCHED_OP_SIZE = 64, 1 << 14
 
 
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -61,7 +61,7 @@ def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     return transformed(first, argnums, has_aux, "hessian", _jacobian)
 
 
-def _jacobian(evaluation: Evaluation, arranged: Function) -> Any:
+def _jacobian(evaluation: Evaluation, unflatten: Function) -> Any:
     if all(any(x.dtype.kind == "c" for x in part) for part in (evaluation.inputs, evaluation.outputs)):
         raise TypeError(
             f"{evaluation.op}: a complex result of a complex argument has two derivatives; "
@@ -73,13 +73,13 @@ def _jacobian(evaluation: Evaluation, arranged: Function) -> Any:
         try:
             columns = [_blocks(evaluation, True, k) for k in range(len(evaluation.inputs))]
             return evaluation.with_aux(
-                evaluation.over_outputs([arranged(row) for row in zip(*columns, strict=True)])
+                evaluation.over_outputs([unflatten(row) for row in zip(*columns, strict=True)])
             )
         except NotImplementedError:  # hooks, and rules that cannot be differentiated, have no forward mode
             pass
     return evaluation.with_aux(
         evaluation.over_outputs(
-            [arranged(_blocks(evaluation, False, k)) for k in range(len(evaluation.outputs))]
+            [unflatten(_blocks(evaluation, False, k)) for k in range(len(evaluation.outputs))]
         )
     )
 
@@ -131,12 +131,13 @@ def _batched_passes(
     def stacks() -> list[Tensor]:
         size, step = source.size, max(1, MAX_BATCH_ELEMENTS // max(evaluation.largest, source.size))
         pieces = [_basis_vectors(source, start, min(step, size - start)) for start in range(0, size, step)]
-        found = [over_examples(one, piece, len(piece)) for piece in pieces]
-        return [concat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)]
+        batches = [over_examples(one, piece, len(piece)) for piece in pieces]
+        return [concat(parts) if len(parts) > 1 else parts[0] for parts in zip(*batches, strict=True)]
 
     is_traced = tracing_with() is not None
-    is_worthwhile = source.size >= WORTH_TRACING[0] and evaluation.largest <= WORTH_TRACING[1]
-    if evaluation.has_hooks or not (is_traced or (is_worthwhile and evaluation.is_plain and not observers())):
+    is_worthwhile = source.size >= MIN_BATCHED_PASSES and evaluation.largest <= MAX_BATCHED_OP_SIZE
+    may_start_trace = is_worthwhile and evaluation.is_traceable and not observers()
+    if evaluation.has_hooks or not (is_traced or may_start_trace):
         return None
     with contextlib.suppress(Untraceable):
         return traced_once(stacks)

@@ -60,44 +60,45 @@ def scan(
     require_function(f, "scan", "f")
     weak, init, xs = weak_leaves(init), tensors_of(init, "scan", xs), tensors_of(xs, "scan", init)
     length = _length(xs, length)
-    return traced("scan", _in_segments if checkpoint else scanned, f, init, xs, length, bool(reverse), weak)
+    return traced("scan", _in_segments if checkpoint else add_scan, f, init, xs, length, bool(reverse), weak)
 
 
 def _length(xs: Any, length: int | None) -> int:
-    found = {} if length is None else {"length": shapes.as_int(length, "length", "scan")}
+    lengths = {} if length is None else {"length": shapes.as_int(length, "length", "scan")}
     for path, x in zip(paths_of(xs), leaves_of(xs), strict=True):
         if not x.ndim:
             raise ValueError(f"scan: xs{path} has no axis to scan over; let f capture it instead")
-        found[f"xs{path}"] = len(x)
-    if not found:
-        raise ValueError("scan: give xs or a length")
-    (first, steps), *others = found.items()
+        lengths[f"xs{path}"] = len(x)
+    if not lengths:
+        raise ValueError("scan: the number of steps is unknown, since xs has no tensors; pass xs or length")
+    (first, steps), *others = lengths.items()
     for name, other in others:
         if other != steps:
-            raise ValueError(f"scan: {first} gives {steps} steps, but {name} gives {other}")
+            raise ValueError(f"scan: {first} gives {steps} steps, but {name} gives {other}; they must agree")
     if steps < 0:
-        raise ValueError(f"scan: length cannot be {steps}")
+        raise ValueError(f"scan: length must be 0 or more, not {steps}")
     return steps
 
 
-def scanned(
+def add_scan(
     f: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool, weak: Sequence[bool] = ()
 ) -> tuple[Any, Any]:
     """Add a scan to the active trace. The leaves of `init` and `xs` must be tensors already."""
-    stacks, model = leaves_of(xs), list[Any]()
+    stacks, template = leaves_of(xs), list[Any]()
 
     def step(carry: Any, slices: list[Tensor]) -> tuple[Any, list[Tensor]]:
         pair = f(carry, rebuilt(xs, slices))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError("scan: f must return the pair (carry, y); y may be None")
-        model[:] = [tensors_of(pair[1], "scan", carry)]
-        return pair[0], leaves_of(model[0])
+            given = f"{len(pair)} values" if isinstance(pair, tuple | list) else type(pair).__name__
+            raise TypeError(f"scan: f must return the pair (carry, y), not {given}; y may be None")
+        template[:] = [tensors_of(pair[1], "scan", carry)]
+        return pair[0], leaves_of(template[0])
 
     slices = [ParameterSpec.like(x, 1) for x in stacks]
-    runs: loops.TripCount = "surely" if length else "at most once"
+    runs: loops.TripCount = "at least once" if length else "at most once"
     body, firsts, captured = loop_body("scan", step, init, leaves_of(init), weak, slices, runs)
-    found = _Scan(body, len(firsts), len(stacks), length, reverse).run([*firsts, *stacks, *captured])
-    return rebuilt(init, found[: len(firsts)]), rebuilt(model[0], found[len(firsts) :])
+    results = _Scan(body, len(firsts), len(stacks), length, reverse).run([*firsts, *stacks, *captured])
+    return rebuilt(init, results[: len(firsts)]), rebuilt(template[0], results[len(firsts) :])
 
 
 def _in_segments(
@@ -111,9 +112,11 @@ def _in_segments(
         if reverse
         else (slice(spare), slice(spare, None))
     )
-    carry, head = scanned(f, init, mapped(lambda x: x[first], xs), spare, reverse, weak)
+    carry, head = add_scan(f, init, mapped(lambda x: x[first], xs), spare, reverse, weak)
     segments = mapped(lambda x: x[rest].reshape(count, size, *x.shape[1:]), xs)
-    carry, ys = scanned(lambda carry, x: scanned(f, carry, x, size, reverse), carry, segments, count, reverse)
+    carry, ys = add_scan(
+        lambda carry, x: add_scan(f, carry, x, size, reverse), carry, segments, count, reverse
+    )
     pairs = zip(leaves_of(head), (y.reshape(count * size, *y.shape[2:]) for y in leaves_of(ys)), strict=True)
     return carry, rebuilt(
         ys, [concat(pair[::-1] if reverse else pair) if spare else pair[1] for pair in pairs]
@@ -150,14 +153,14 @@ class _Scan:
             )
 
         def step(given: list[Symbol]) -> list[Symbol]:
-            return body.inlined([*given, *symbols[own:]], self.residuals)
+            return body.inline([*given, *symbols[own:]], self.residuals)
 
         with named("scan"):
-            found = loops.scan(
+            outputs = loops.scan(
                 trace.graph, self.length, symbols[:count], symbols[count:own], step,
                 [*body.results[count:], *self.residuals], self.reverse, is_tracked,
             )  # fmt: skip
-        tensors, total = [*map(trace.tensor_for, found)], len(body.results)
+        tensors, total = [*map(trace.tensor_for, outputs)], len(body.results)
         history = tensors[count : 2 * count] if is_tracked else []
         del tensors[count : count + len(history)]
         self._attach([*tensors[:total], *[None] * count], [*inputs, *history, *tensors[total:]], len(inputs))
@@ -185,18 +188,18 @@ class _Scan:
         return stacks, lambda x: ([*x[0], *captured], dict(zip(self.residuals, x[1], strict=True)))
 
     def push_forward(self, tangents: dict[int, Tensor], saved: list[Tensor]) -> list[Tensor | None]:
-        (stacks, unpacked), count = self._steps(saved), self.count
+        (stacks, unpack), count = self._steps(saved), self.count
         active = active_inputs(self.body, count, tangents)
         firsts = {
             k: tangents[k] if k in tangents else zeros_like(saved[k]) for k in sorted(active) if k < count
         }
 
         def step(carry: dict[int, Tensor], x: Any) -> tuple[dict[int, Tensor], Any]:
-            found = self.body.push_forward(*unpacked(x[0]), tangents | carry | x[1])
+            found = self.body.push_forward(*unpack(x[0]), tangents | carry | x[1])
             return {k: found[k] for k in carry}, (found[count:], carry)
 
         sliced = {k: x for k, x in tangents.items() if count <= k < self.own}
-        last, (ys, history) = scanned(step, firsts, (stacks, sliced), self.length, self.reverse)
+        last, (ys, history) = add_scan(step, firsts, (stacks, sliced), self.length, self.reverse)
         return [*map(last.get, range(count)), *ys, *map(history.get, range(count))]
 
     def pull_back(
@@ -204,7 +207,7 @@ class _Scan:
     ) -> dict[int, Tensor]:
         """Scan backward, carrying the carry's cotangents and the running gradients of captured tensors."""
         body, count, own, total = self.body, self.count, self.own, len(self.body.results)
-        stacks, unpacked = self._steps(saved)
+        stacks, unpack = self._steps(saved)
         places = sorted(active_inputs(body, count, positions))
         carried, sliced = [k for k in places if k < count], [k for k in places if count <= k < own]
         firsts = {
@@ -220,10 +223,8 @@ class _Scan:
             starts |= {
                 k: cotangent for k in carried if (cotangent := step_cotangents[total - count + k]) is not None
             }
-            found = dict(
-                zip(places, body.pull_back(*unpacked(given), cotangents, places, starts), strict=True)
-            )
+            found = dict(zip(places, body.pull_back(*unpack(given), cotangents, places, starts), strict=True))
             return {k: found[k] for k in totals}, {k: found[k] for k in sliced}
 
-        totals, ys = scanned(step, firsts, (stacks, g[count:]), self.length, not self.reverse)
+        totals, ys = add_scan(step, firsts, (stacks, g[count:]), self.length, not self.reverse)
         return totals | ys

@@ -65,7 +65,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         (first, size), *others = sizes.items()
         for name, other in others:
             if other != size:
-                raise ValueError(f"vmap: {first} has {size} examples, but {name} has {other}")
+                raise ValueError(
+                    f"vmap: {first} has {size} examples, but {name} has {other}; they must agree"
+                )
         return traced("vmap", _over_axes, f, rebuilt(tree, leaves), tuple(axes), out_axes, size)
 
     return batched
@@ -84,49 +86,47 @@ def _over_axes(f: Callable[..., Any], tree: Any, axes: Sequence[int | None], out
         if axis is not None
     }
     result, varies = _batched(of_example, stacks, size)
-    found, wanted = leaves_of(result), broadcast_prefix(result, out_axes, "vmap: out_axes")
+    outputs, wanted = leaves_of(result), broadcast_prefix(result, out_axes, "vmap: out_axes")
     for k, (path, axis) in enumerate(zip(paths_of(result), wanted, strict=True)):
         if axis is not None:
-            place = shapes.as_axis(axis, found[k].ndim, f"vmap, for result{path}")
-            found[k] = moveaxis(found[k], 0, place) if place else found[k]
+            place = shapes.as_axis(axis, outputs[k].ndim, f"vmap, for result{path}")
+            outputs[k] = moveaxis(outputs[k], 0, place) if place else outputs[k]
         elif varies[k] or not size:
-            raise ValueError(f"vmap: out_axes is None for result{path}, but that depends on the example")
+            cause = "that depends on the example" if varies[k] else "there is no example to take it from"
+            raise ValueError(f"vmap: out_axes is None for result{path}, but {cause}; give it an axis")
         else:
-            found[k] = found[k][0]
-    return rebuilt(result, found)
+            outputs[k] = outputs[k][0]
+    return rebuilt(result, outputs)
 
 
 def over_examples(f: Callable[[Any], Any], stacks: Any, size: int) -> Any:
-    """Apply `f` to each example in the active trace.
-
-    `stacks` is a tree of tensors with leading batch axes.
-    """
+    """In the active trace, apply `f` to each example of `stacks`, a tree with leading batch axes."""
     return _batched(f, stacks, size)[0]
 
 
 def _batched(f: Callable[[Any], Any], stacks: Any, size: int) -> tuple[Any, list[bool]]:
     """Return the result of `over_examples`, and which of its leaves depend on the example."""
-    trace, leaves, model = tracing(), leaves_of(stacks), []
+    trace, leaves, template = tracing(), leaves_of(stacks), []
 
     def function(example: list[Tensor]) -> list[Tensor]:
-        model.append(tensors_of(f(rebuilt(stacks, example)), "vmap", example))
-        return leaves_of(model[0])
+        template.append(tensors_of(f(rebuilt(stacks, example)), "vmap", example))
+        return leaves_of(template[0])
 
-    body = Body("vmap", [ParameterSpec.like(x, 1) for x in leaves], function, "surely")
+    body = Body("vmap", [ParameterSpec.like(x, 1) for x in leaves], function, "at least once")
     inputs, count = [*leaves, *body.captured()], len(leaves)
     tracked = tracked_places(inputs)
     residuals = body.residuals(lambda x: x.kind in (Kind.RESULT, Kind.MATMUL)) if tracked else []
     given = {x: (trace.symbol_of(inputs[k]), k < count) for k, x in enumerate(body.symbols)}
     with named("vmap"):
         batcher = Batcher(trace.graph, size)
-        found = batcher.run([*body.results, *residuals], given, body.effects)
-        tensors, total = [trace.tensor_for(batcher.with_batch_axis(x)) for x in found], len(body.results)
+        outputs = batcher.run([*body.results, *residuals], given, body.effects)
+        tensors, total = [trace.tensor_for(batcher.with_batch_axis(x)) for x in outputs], len(body.results)
 
     chosen = [
         x if is_reached else None for x, is_reached in zip(tensors, body.reached(tracked), strict=False)
     ]
     attach("vmap", chosen, [*inputs, *tensors[total:]], _VmapDerivatives(body, residuals, count, size))
-    return rebuilt(model[0], tensors[:total]), [x.is_batched for x in found]
+    return rebuilt(template[0], tensors[:total]), [x.is_batched for x in outputs]
 
 
 class _VmapDerivatives:

@@ -38,16 +38,18 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     """
     require_function(cond, "while_loop", "cond")
     require_function(body, "while_loop", "body")
-    return traced("while_loop", _looped, body, cond, tensors_of(init, "while_loop"), weak_leaves(init))
+    return traced(
+        "while_loop", _add_while_loop, body, cond, tensors_of(init, "while_loop"), weak_leaves(init)
+    )
 
 
-def _looped(
+def _add_while_loop(
     function: Callable[[Any], Any], condition: Callable[[Any], Any], init: Any, weak: Sequence[bool] = ()
 ) -> Any:
     """Add a while loop to the active trace. It also counts its iterations, which its derivatives need."""
     trace = tracing()
     body, firsts, captured = loop_body(
-        "while_loop", lambda carry, _: (function(carry), ()), init, leaves_of(init), weak, (), "perhaps"
+        "while_loop", lambda carry, _: (function(carry), ()), init, leaves_of(init), weak, (), "any number"
     )
     graph, count, device = trace.graph, len(firsts), device_of(firsts)
     with recording(False):
@@ -57,18 +59,18 @@ def _looped(
             lambda carry: [
                 as_predicate(condition(rebuilt(init, carry)), "while_loop", "the condition", device)
             ],
-            "surely",
+            "at least once",
         )
     symbols, tested = ([*map(trace.symbol_of, x)] for x in ([*firsts, *captured], test.captured()))
 
     def step(state: list[Symbol]) -> list[Symbol]:
-        carry = body.inlined([*state[2:], *symbols[count:]])
-        return [*test.inlined([*carry, *tested]), graph.computed("x + 1", int64, state[1]), *carry]
+        carry = body.inline([*state[2:], *symbols[count:]])
+        return [*test.inline([*carry, *tested]), graph.map_expression("x + 1", int64, state[1]), *carry]
 
     with named("while_loop"):
-        start = *test.inlined([*symbols[:count], *tested]), graph.number(0, int64, device)
+        start = *test.inline([*symbols[:count], *tested]), graph.number(0, int64, device)
         _, steps, *results = map(
-            trace.tensor_for, loops.repeat(graph, [*start, *symbols[:count]], step, "perhaps")
+            trace.tensor_for, loops.repeat(graph, [*start, *symbols[:count]], step, "any number")
         )
     active = active_inputs(body, count, tracked_places([*firsts, *captured]))
     attach(
@@ -103,7 +105,7 @@ class _WhileDerivatives:
             return remaining - 1, body([*carry, *captured]), {k: found[k] for k in carried_tangents}
 
         start = steps, firsts, {k: tangents[k] if k in tangents else zeros_like(firsts[k]) for k in active}
-        return [*map(_looped(step, lambda state: state[0] > 0, start)[2].get, range(self.count))]
+        return [*map(_add_while_loop(step, lambda state: state[0] > 0, start)[2].get, range(self.count))]
 
     def pull_back(
         self, g: list[Tensor | None], saved: list[Tensor], positions: Sequence[int]
@@ -119,12 +121,12 @@ class _WhileDerivatives:
         places, size = sorted(active_inputs(body, count, positions)), sum(x.nbytes for x in firsts)
         capacity = min(max(CHECKPOINT_BYTES // max(1, size), CHECKPOINTS[0]), CHECKPOINTS[1])
 
-        def pushed(stack: list[Tensor], top: Tensor, items: Sequence[Tensor]) -> list[Tensor]:
+        def store_at(stack: list[Tensor], top: Tensor, items: Sequence[Tensor]) -> list[Tensor]:
             for part, x in zip(stack, items, strict=True):
                 part[top] = x
             return stack
 
-        def advanced(item: list[Tensor]) -> list[Tensor]:
+        def advance(item: list[Tensor]) -> list[Tensor]:
             return [item[0] + 1, *body([*item[1:], *captured])]
 
         def step_back(state: Any) -> Any:
@@ -134,9 +136,13 @@ class _WhileDerivatives:
                 top, stack = state
                 item = [part[top] for part in stack]
                 stop = item[0] + where(remaining - item[0] <= capacity - top, 1, (remaining - item[0]) // 2)
-                return top + 1, pushed(stack, top + 1, _looped(advanced, lambda item: item[0] < stop, item))
+                return top + 1, store_at(
+                    stack, top + 1, _add_while_loop(advance, lambda item: item[0] < stop, item)
+                )
 
-            top, stack = _looped(push, lambda state: state[1][0][state[0]] < remaining - 1, (top, stack))
+            top, stack = _add_while_loop(
+                push, lambda state: state[1][0][state[0]] < remaining - 1, (top, stack)
+            )
             inputs = [*(part[top] for part in stack[1:]), *captured]
             starts = {k: totals[k] for k in places if k >= count}
             found = body.pull_back(inputs, {}, [totals.get(k) for k in range(count)], places, starts)
@@ -145,5 +151,5 @@ class _WhileDerivatives:
         zero = zeros((), int64, device=steps.device)
         stack = [zeros((capacity, *x.shape), x.dtype, device=x.device) for x in (zero, *firsts)]
         totals = {k: g[k] if k < count and g[k] is not None else zeros_like(saved[k]) for k in places}
-        start = steps, zero, pushed(stack, zero, [zero, *firsts]), totals
-        return _looped(step_back, lambda state: state[0] > 0, start)[3]
+        start = steps, zero, store_at(stack, zero, [zero, *firsts]), totals
+        return _add_while_loop(step_back, lambda state: state[0] > 0, start)[3]

@@ -9,8 +9,9 @@ Read these in order:
 5. `state`: the symbol that each tensor holds, and the fallback to eager execution.
 6. `trace`: what an op does under a trace. Gradient rules are made of ops, so they need nothing more.
 
-The rest can be read alone. `loops` has control flow, `batching` has the rules of `vmap`, and `products`
-chooses how to multiply matrices. `fast_paths` shortens the tracing of common ops, and `selections` defers
-`x[mask]`. `try_blocks` and `growth` find reasons to abandon a trace, `holders` gives its tensors real memory
-afterwards, and `errors` reports why. `nbtensor._compile` turns the graph into machine code.
+The rest can be read alone. `loops` has control flow, and `batching` has the rules of `vmap`. `writes` and
+`products` choose a form for each write and each matrix product. `fast_paths` shortens the tracing of common
+ops, and `selections` defers `x[mask]`. `try_blocks` and `growth` find reasons to abandon a trace, `holders`
+gives its tensors real memory afterwards, and `errors` reports why. `nbtensor._compile` turns the graph into
+machine code.
 """

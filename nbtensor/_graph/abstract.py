@@ -64,6 +64,7 @@ class Buffer:
 
     @staticmethod
     def holding(trace: ActiveTrace, value: Symbol) -> Buffer:
+        """Return a new buffer for `value`, at the next fake address."""
         address = next(_addresses) % _ADDRESSES * _SPACING + _FIRST_ADDRESS
         return Buffer(trace, value, address, scope=trace.graph.scope)
 
@@ -78,7 +79,7 @@ class InputSource:
     symbol: Symbol  # the graph's `INPUT`
     span: tuple[int, int]  # the range of addresses that `array` covers
     snapshot: Array | None = None  # a copy of `vector` from its first read, if NumPy could write to it
-    is_written: bool = False
+    is_written: bool = False  # whether a traced op has written to it
 
     @property
     def vector(self) -> Array:
@@ -86,7 +87,11 @@ class InputSource:
 
     def as_first_read(self) -> Array:
         """Return `array` with the values that the trace first read, before any change through NumPy."""
-        return self.array if self.snapshot is None else viewed(self.snapshot, self.window, self.array.dtype)
+        return (
+            self.array
+            if self.snapshot is None
+            else view_through(self.snapshot, self.window, self.array.dtype)
+        )
 
 
 class AbstractArray(DeviceArray):
@@ -110,7 +115,7 @@ class AbstractArray(DeviceArray):
     @property
     def device(self) -> str:
         device = self.owner.value.device
-        return device if device[1] == "u" else "cpu"
+        return device if device[1] == "u" else "cpu"  # a quick test for "cuda"
 
     @property
     def strides(self) -> Shape:
@@ -137,7 +142,7 @@ class AbstractArray(DeviceArray):
     def real_array(self) -> Array:
         """Return the real array with this layout. The trace must have been abandoned."""
         assert self.owner.memory is not None
-        return viewed(self.owner.memory, self.window, self.dtype, self.writeable)
+        return view_through(self.owner.memory, self.window, self.dtype, self.writeable)
 
     def __repr__(self) -> str:
         return f"AbstractArray(shape={self.shape}, dtype={self.dtype})"
@@ -174,7 +179,7 @@ def vector_of(array: Array) -> Array:
     return shapes.restrided(array[upward], (array_window(array).ends()[1] + 1,), (array.itemsize,))
 
 
-def viewed(dense: Any, window: Window, dtype: DType, writeable: bool = True) -> Any:
+def view_through(dense: Any, window: Window, dtype: DType, writeable: bool = True) -> Any:
     """Return the view through `window` of the real, contiguous array `dense`, reinterpreted as `dtype`."""
     strides = tuple([stride * dtype.itemsize for stride in window.strides])
     offset = window.offset * dtype.itemsize if 0 not in window.shape else 0

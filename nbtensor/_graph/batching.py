@@ -37,7 +37,7 @@ class Batcher:
         given: Mapping[Symbol, tuple[Symbol, bool]],
         effects: Sequence[Symbol],
     ) -> list[BatchedSymbol]:
-        """Copy `results` and `effects` into the graph, as `Builder.inlined` does, but for the whole batch.
+        """Copy `results` and `effects` into the graph, as `Builder.inline` does, but for the whole batch.
 
         `given` maps each input to its replacement, and to whether that has the batch axis.
         """
@@ -47,7 +47,7 @@ class Batcher:
                 f"vmap: {effect.name} has a side effect, which cannot be batched; "
                 "draw random numbers outside, and pass them as an argument"
             )
-        found: dict[Symbol, Any] = {
+        copies: dict[Symbol, Any] = {
             x: BatchedSymbol(a if is_batched else graph.copy(a), is_batched)
             for x, (a, is_batched) in given.items()
         }
@@ -56,21 +56,21 @@ class Batcher:
         for x in (x for x in symbols if x.kind is Kind.RESULT):
             outputs[x.inputs[0]].append(x)
         for x in symbols:
-            inputs, graph.name = [found[source] for source in x.inputs], x.name
+            inputs, graph.name = [copies[source] for source in x.inputs], x.name
             if x.kind is Kind.RESULT and type(inputs[0]) is dict:
-                found[x] = inputs[0][x.detail]
+                copies[x] = inputs[0][x.detail]
             elif not any(value.is_batched for value in inputs):
-                found[x] = BatchedSymbol(graph.rebuilt(x, [value.symbol for value in inputs]), False)
+                copies[x] = BatchedSymbol(graph.rebuild(x, [value.symbol for value in inputs]), False)
             elif x.kind is Kind.CALL:
-                found[x] = self._call(x, inputs, outputs[x])
+                copies[x] = self._call(x, inputs, outputs[x])
             elif not (x.size and self.size):
-                found[x] = BatchedSymbol(
+                copies[x] = BatchedSymbol(
                     graph.new(Kind.EMPTY, (self.size, *x.shape), x.dtype, x.device), True
                 )
             else:
-                found[x] = BatchedSymbol(getattr(self, f"_{x.kind.name.lower()}")(x, *inputs), True)
+                copies[x] = BatchedSymbol(getattr(self, f"_{x.kind.name.lower()}")(x, *inputs), True)
         graph.name = name
-        return [found[x] for x in results]
+        return [copies[x] for x in results]
 
     def with_batch_axis(self, value: BatchedSymbol) -> Symbol:
         """Return the symbol with a batch axis, broadcasting it if all examples share it."""
@@ -79,7 +79,7 @@ class Batcher:
             return self.graph.new(Kind.EMPTY, (self.size, *x.shape[value.is_batched :]), x.dtype, x.device)
         return x if value.is_batched else self.graph.broadcast(x, (self.size, *x.shape))
 
-    def _aligned(self, value: BatchedSymbol, rank: int) -> Symbol:
+    def _align(self, value: BatchedSymbol, rank: int) -> Symbol:
         """Insert axes after the batch axis, so that each example broadcasts against `rank` axes."""
         if not value.is_batched or (more := rank + 1 - len(value.symbol.shape)) <= 0:
             return value.symbol
@@ -97,13 +97,12 @@ class Batcher:
 
     def _example_indices(self, rank: int, device: str) -> Symbol:
         """Return `arange(size)`, shaped to broadcast against indices that have `rank` axes for an example."""
-        return self._aligned(
-            BatchedSymbol(self.graph.new(Kind.IOTA, (self.size,), int64, device), True), rank
-        )
+        return self._align(BatchedSymbol(self.graph.new(Kind.IOTA, (self.size,), int64, device), True), rank)
 
     # The rules, one for each kind of symbol, which `run` looks up by the kind's name
 
     def _view(self, x: Symbol, base: BatchedSymbol) -> Symbol:
+        """If the batched base is itself a view, the two windows are composed, so nothing is copied."""
         window, source = x.detail, base.symbol
         pitch = x.inputs[0].size * source.dtype.itemsize // x.dtype.itemsize
         steps = (
@@ -124,7 +123,7 @@ class Batcher:
         )
 
     def _map(self, x: Symbol, *inputs: BatchedSymbol) -> Symbol:
-        operands = [self._aligned(value, len(x.shape)) for value in inputs]
+        operands = [self._align(value, len(x.shape)) for value in inputs]
         return self.graph.interned(x.kind, (self.size, *x.shape), x.dtype, operands, x.detail)
 
     _loop = _map
@@ -138,7 +137,7 @@ class Batcher:
         if not any(index.is_batched for index in indices):
             return self.graph.gather(array, axis + 1, [index.symbol for index in indices], True)
         rank = max(len(index.shape) for index in x.inputs[1:])
-        batched_indices = [self._aligned(index, rank) for index in indices]
+        batched_indices = [self._align(index, rank) for index in indices]
         if source.is_batched:
             array, batched_indices = (
                 self._moveaxis(array, 0, axis),
@@ -164,12 +163,12 @@ class Batcher:
             rank = max(len(index.shape) for index in x.inputs[2:])
             batched_indices = [
                 self._example_indices(rank, x.device),
-                *(self._aligned(index, rank) for index in indices),
+                *(self._align(index, rank) for index in indices),
             ]
             window = window.transposed(_moveaxis_order(len(window.shape), 0, axis))
             source = self._moveaxis(self.with_batch_axis(values), 0, axis)
-        found = writes.write(graph, target, window, source, axis, batched_indices, adds, True)
-        return graph.view(found, Window.whole(target.shape))
+        written = writes.write(graph, target, window, source, axis, batched_indices, adds, True)
+        return graph.view(written, Window.whole(target.shape))
 
     def _matmul(self, x: Symbol, left: BatchedSymbol, right: BatchedSymbol) -> Symbol:
         """If the examples share a matrix, they become the rows of a single product with it."""
@@ -180,11 +179,11 @@ class Batcher:
         if not left.is_batched and len(x.shape) == 2 and x.shape[1] == 1:
             rows = graph.view(b, Window.whole(b.shape[:2]))
             return graph.view(self._product(rows, self._moveaxis(a, 0, 1), x.dtype), Window.whole(shape))
-        return self._product(self._aligned(left, len(x.shape)), self._aligned(right, len(x.shape)), x.dtype)
+        return self._product(self._align(left, len(x.shape)), self._align(right, len(x.shape)), x.dtype)
 
     def _product(self, a: Symbol, b: Symbol, dtype: DType) -> Symbol:
-        if (found := products.product(self.graph, a, b, dtype)) is not None:
-            return found
+        if (product := products.product(self.graph, a, b, dtype)) is not None:
+            return product
         shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         function = functools.partial(kernel_package(a.device).matmul.matmul, dtype=dtype)
         call = Call(function, has_effect=False, may_raise=False, stacks=True)
@@ -205,29 +204,29 @@ class Batcher:
                 y.detail: BatchedSymbol(graph.new(Kind.EMPTY, (0, *y.shape), y.dtype, y.device), True)
                 for y in results
             }
-        if call.is_check:
+        if call.is_check:  # it fails if any example does
             symbols = [*map(self.with_batch_axis, inputs)]
             flag = graph.fold(truth_of(bool_, False), symbols[:1], tuple(range(len(symbols[0].shape))))
             graph.check(flag, functools.partial(_report_first, call.function), symbols)
             return {}
-        if loop is not None and (found := self._batched_loop(loop, inputs)) is not None:
-            return dict(enumerate(found))
+        if loop is not None and (carry := self._batched_loop(loop, inputs)) is not None:
+            return dict(enumerate(carry))
         options, operands = getattr(call.function, "keywords", {}), None
         if call.stacks and all(source.size for source in x.inputs):
             rank = max(len(source.shape) for source in x.inputs)
             changes = {name: _shifted_axes(options[name]) for name in ("axis", "axes") if name in options}
             operands = [
-                self._aligned(BatchedSymbol(self.with_batch_axis(value), True), rank) for value in inputs
+                self._align(BatchedSymbol(self.with_batch_axis(value), True), rank) for value in inputs
             ]
         elif call.batching and (
-            own := call.batching(tuple(y.is_batched for y in inputs), self.size, **options)
+            rule_result := call.batching(tuple(y.is_batched for y in inputs), self.size, **options)
         ):
-            flags, changes = own
+            flags, changes = rule_result
             operands = [
                 self.with_batch_axis(y) if flag else y.symbol for y, flag in zip(inputs, flags, strict=True)
             ]
         if operands is not None:
-            wide = graph.new(
+            batched_call = graph.new(
                 Kind.CALL,
                 (),
                 bool_,
@@ -237,15 +236,16 @@ class Batcher:
             )
             return {
                 y.detail: BatchedSymbol(
-                    graph.new(y.kind, (self.size, *y.shape), y.dtype, y.device, [wide], y.detail), True
+                    graph.new(y.kind, (self.size, *y.shape), y.dtype, y.device, [batched_call], y.detail),
+                    True,
                 )
                 for y in results
             }
 
         def call_on_example(slices: list[Symbol]) -> list[Symbol]:
             operands = [slices.pop(0) if value.is_batched else value.symbol for value in inputs]
-            own = graph.rebuilt(x, operands, call._replace(is_unbatched=True))
-            return [graph.rebuilt(y, [own]) for y in results]
+            rule_result = graph.rebuild(x, operands, call._replace(is_unbatched=True))
+            return [graph.rebuild(y, [rule_result]) for y in results]
 
         graph.name = "vmap"
         stacks = loops.scan(
@@ -283,12 +283,13 @@ class Batcher:
         if is_masked and any(x.kind in (Kind.CALL, Kind.LOOP) for x in loop.symbols):
             return None
 
-        def with_any(state: list[Symbol]) -> list[Symbol]:
+        def with_condition(state: list[Symbol]) -> list[Symbol]:
+            """Under a mask, put a new condition first: whether any example is still running."""
             if not is_masked:
                 return state
             return [graph.view(graph.fold(truth_of(bool_, False), state[:1], (0,)), Window.whole(())), *state]
 
-        def laid_out(values: Sequence[BatchedSymbol]) -> list[Symbol]:
+        def with_batch_axes(values: Sequence[BatchedSymbol]) -> list[Symbol]:
             return [
                 self.with_batch_axis(x) if is_batched else x.symbol
                 for x, is_batched in zip(values, batched[:count], strict=False)
@@ -297,21 +298,21 @@ class Batcher:
         def step(state: list[Symbol]) -> list[Symbol]:
             state = state[is_masked:]
             values = [*map(BatchedSymbol, state, batched), *inputs[count:]]
-            nexts = laid_out(
+            nexts = with_batch_axes(
                 self.run(loop.nexts, dict(zip(loop.parameters, values, strict=True)), loop.effects)
             )
             for k, (new, old) in enumerate(zip(nexts, state, strict=True) if is_masked else ()):
-                mask = self._aligned(BatchedSymbol(state[0], True), len(old.shape) - 1)
-                nexts[k] = graph.computed("select(x, y, z)", old.dtype, mask, new, old)
-            return with_any(nexts)
+                mask = self._align(BatchedSymbol(state[0], True), len(old.shape) - 1)
+                nexts[k] = graph.map_expression("select(x, y, z)", old.dtype, mask, new, old)
+            return with_condition(nexts)
 
         firsts = [
             graph.empty_like(x) if value.symbol.kind is Kind.EMPTY else x
-            for x, value in zip(laid_out(inputs), inputs, strict=False)
+            for x, value in zip(with_batch_axes(inputs), inputs, strict=False)
         ]
         is_once = loop.nexts[0].kind is Kind.CONSTANT
-        found = loops.repeat(graph, with_any(firsts), step, "at most once" if is_once else "perhaps")
-        return [*map(BatchedSymbol, found[is_masked:], batched)]
+        carry = loops.repeat(graph, with_condition(firsts), step, "at most once" if is_once else "any number")
+        return [*map(BatchedSymbol, carry[is_masked:], batched)]
 
 
 def _moveaxis_order(rank: int, source: int, target: int) -> tuple[int, ...]:

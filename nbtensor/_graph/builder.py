@@ -41,7 +41,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.name = ""  # of the op that is being traced
-        # effectful calls in program order, which run even if nothing reads them
+        # The effectful calls in program order, which run even if nothing reads them.
         self.effects: list[Symbol] = []
         self.scope: BodyScope | None = None  # the body that is being traced, if any
         self.size = 0  # how many symbols it has made
@@ -113,7 +113,7 @@ class Builder:
     def number(self, value: Any, dtype: DType, device: str) -> Symbol:
         return self.constant(np.array(value, dtype), device)
 
-    def computed(self, expression: str, dtype: DType, *operands: Symbol) -> Symbol:
+    def map_expression(self, expression: str, dtype: DType, *operands: Symbol) -> Symbol:
         """Apply a scalar expression in `x`, `y` and `z` to the operands, elementwise."""
         return self.map(formula(expression, tuple(x.dtype for x in operands), dtype).steps[0], operands)
 
@@ -151,7 +151,7 @@ class Builder:
     def copy(self, x: Symbol, dtype: DType | None = None) -> Symbol:
         """Return `x` as a dense symbol of `dtype`. Symbols are immutable, so that may be `x` itself."""
         dtype = x.dtype if dtype is None else dtype
-        return x if dtype == x.dtype and x.kind is not Kind.VIEW else self.converted(x, dtype)
+        return x if dtype == x.dtype and x.kind is not Kind.VIEW else self.astype(x, dtype)
 
     def dense(self, x: Symbol) -> Symbol:
         """Return a dense symbol, of any shape, that has the elements of `x` in C order."""
@@ -161,7 +161,7 @@ class Builder:
             return x.inputs[0]
         return self.copy(x)
 
-    def converted(self, x: Symbol, dtype: DType) -> Symbol:
+    def astype(self, x: Symbol, dtype: DType) -> Symbol:
         step = cast(x.dtype, dtype).steps[0]
         return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
 
@@ -190,23 +190,23 @@ class Builder:
             if may_be_known and x.size:
                 may_be_known = base_of(x).kind is Kind.CONSTANT
         if may_be_known and math.prod(shape) <= MAX_CONSTANT_FOLDED:
-            found = quiet().run(ufunc, *map(self.constant_value, operands))  # type: ignore[arg-type]
-            return self.constant(np.array(found, step.dtype), operands[0].device)
+            values = quiet().run(ufunc, *map(self.constant_value, operands))  # type: ignore[arg-type]
+            return self.constant(np.array(values, step.dtype), operands[0].device)
         return self.interned(Kind.MAP, shape, step.dtype, operands, step)
 
     def evaluate(self, program: Program, operands: Sequence[Symbol]) -> Symbol:
         """Apply a scalar program elementwise, with a symbol for each step that is not an identity."""
         registers = list(operands)
         for step in program.steps:
-            own = [registers[k] for k in step.registers]
+            arguments = [registers[k] for k in step.registers]
             if (
                 step.expression == "x"
-                and own[0].dtype == step.operand_dtypes[0] == step.dtype
-                and not any(x.shape for x in own[1:])
+                and arguments[0].dtype == step.operand_dtypes[0] == step.dtype
+                and not any(x.shape for x in arguments[1:])
             ):
-                registers.append(own[0])
+                registers.append(arguments[0])
             else:
-                registers.append(self.map(_renumbered(step), own))
+                registers.append(self.map(_renumber(step), arguments))
         return registers[-1]
 
     def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
@@ -224,18 +224,15 @@ class Builder:
             times = formula("x * y", (terms.dtype,) * 2, terms.dtype).steps[0]
             terms = self.map(times, [self.with_window(terms, lambda own: own._replace(shape=shape)), count])
         elif shape != terms.shape:
-            terms = self._folded(terms, fold.combine, axes)
+            terms = self._new_fold(terms, fold.combine, axes)
         return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
 
-    def _folded(self, terms: Symbol, combine: str, axes: Shape) -> Symbol:
-        """Make the `FOLD` itself.
-
-        Complex numbers can only be summed, which is done for each part separately.
-        """
+    def _new_fold(self, terms: Symbol, combine: str, axes: Shape) -> Symbol:
+        """Make the `FOLD` itself. Complex numbers can only be summed, a part at a time."""
         if terms.dtype.kind == "c":
             assert combine == "add"
-            totals = [self._folded(self.complex_part(terms, k), combine, axes) for k in range(2)]
-            return self.computed("complex(x, y)", terms.dtype, *totals)
+            totals = [self._new_fold(self.complex_part(terms, k), combine, axes) for k in range(2)]
+            return self.map_expression("complex(x, y)", terms.dtype, *totals)
         return self.interned(
             Kind.FOLD, shapes.after_reduction(terms.shape, axes), terms.dtype, [terms], (combine, axes)
         )
@@ -251,7 +248,7 @@ class Builder:
     def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], in_bounds: bool = False) -> Symbol:
         """Index `x` by `indices`, from `axis` on.
 
-        `in_bounds` promises that they are int64 and not negative.
+        `in_bounds` promises that they are int64, not negative and within the axes, so they need no clamping.
         """
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
         indices = indices if in_bounds else self.clamp_indices(indices, x.shape[axis:])
@@ -290,39 +287,39 @@ class Builder:
 
     def check(self, flag: Symbol, report: Callable[..., Any], operands: Sequence[Symbol]) -> None:
         """Add a run-time check, which calls `report` to raise an error if the 0-d `flag` is true."""
-        if flag not in self._interned:
+        if flag not in self._interned:  # an earlier check of the same flag would raise first
             self._interned[flag] = flag
             call = Call(report, has_effect=True, may_raise=True, is_check=True)
             self.call(call, [flag, *operands], [], flag.device)
 
-    def inlined(
+    def inline(
         self, results: Sequence[Symbol], given: dict[Symbol, Symbol], effects: Sequence[Symbol] = ()
     ) -> list[Symbol]:
         """Copy another graph's `results` and `effects` into this one, with the substitutions in `given`."""
-        found, name = dict(given), self.name
+        copies, name = dict(given), self.name
         for x in ancestors([*results, *effects], given.__contains__):
             if x not in given:
-                found[x] = self.rebuilt(x, [found[source] for source in x.inputs])
+                copies[x] = self.rebuild(x, [copies[source] for source in x.inputs])
         self.name = name
-        return [found[x] for x in results]
+        return [copies[x] for x in results]
 
     def register_residuals(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
         """Make a later repeat of the ops of `symbols` return their saved values, rather than recompute them.
 
         `symbols` belong to another graph. `given` maps them, and that graph's inputs, to symbols of this one.
         """
-        found, name = dict(given), self.name
+        copies, name = dict(given), self.name
         for x in ancestors(symbols, lambda x: x in given and x not in symbols):
             is_shared = x.kind in FUSIBLE or x.kind in (Kind.VIEW, Kind.CONSTANT)
-            if is_shared and all(source in found for source in x.inputs):
-                inputs = [found[source] for source in x.inputs]
+            if is_shared and all(source in copies for source in x.inputs):
+                inputs = [copies[source] for source in x.inputs]
                 if x in symbols:
                     self._interned.setdefault((x.kind, x.shape, x.dtype, x.detail, tuple(inputs)), given[x])
                 elif x not in given:
-                    found[x] = self.rebuilt(x, inputs)
+                    copies[x] = self.rebuild(x, inputs)
         self.name = name
 
-    def rebuilt(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
+    def rebuild(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
         """Repeat the op of `x` on other inputs of the same shapes, with a new `detail` if one is given."""
         self.name, detail = x.name, x.detail if detail is None else detail
         if x.kind is Kind.VIEW and inputs[0].kind is Kind.VIEW:
@@ -342,6 +339,6 @@ class Builder:
 
 
 @functools.cache
-def _renumbered(step: ScalarStep) -> ScalarStep:
+def _renumber(step: ScalarStep) -> ScalarStep:
     """Return a program's `step` with its registers numbered from 0, so that it can stand alone."""
     return step._replace(registers=tuple(range(len(step.registers))))

@@ -25,34 +25,36 @@ from nbtensor._tensor import Tensor
 
 
 def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
+    """Trace `x[key]`, for a key that gives a view or that has a mask."""
     _, watching, recording = current_mode()
     items = key if type(key) is tuple else (key,)
     if not BASIC.issuperset(map(type, items)):
         return None if watching else selections.selected(trace, x, key)
-    if watching or (own := _lifted(trace, x)) is None:
+    if watching or (stand_in := _untracked_stand_in(trace, x)) is None:
         return None
     try:
-        array = own._array[items]
+        array = stand_in._array[items]
     except INDEX_ERRORS:
         return None
     if trace.is_abandoned:  # a slice's bound may be a tensor, whose value was read
         return None
-    trace.adopt(view := untraced_view(own, array, recording))
+    trace.adopt(view := untraced_view(stand_in, array, recording))
     return view
 
 
 def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
+    """Trace `x[key] = value`, for a basic key and a tensor of the same dtype, or for a deferred selection."""
     if type(value) is Selection:
         return selections.assigned(trace, x, key, value)
     items = key if type(key) is tuple else (key,)
     if not (isinstance(value, TensorState) and BASIC.issuperset(map(type, items))):
         return False
-    own, given = _lifted(trace, x), _lifted(trace, value)
-    if own is None or given is None or own._device is not given._device:
+    stand_in, given = _untracked_stand_in(trace, x), _untracked_stand_in(trace, value)
+    if stand_in is None or given is None or stand_in._device is not given._device:
         return False
     source = given._array
     try:
-        target = own._array[items]
+        target = stand_in._array[items]
     except INDEX_ERRORS:
         return False
     if trace.is_abandoned or not target.writeable or target.dtype != source.dtype:
@@ -62,11 +64,12 @@ def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
     fits = source.shape == target.shape or shapes.broadcasts_to(source.shape, target.shape)
     if not (fits and trace.try_lift(()) and trace.can_write(target, False)):
         return False
-    _store(trace, own, target, trace.read(source))
+    _store(trace, stand_in, target, trace.read(source))
     return True
 
 
 def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
+    """Trace `op` on tensors and Python numbers, if its loop for their dtypes has been resolved before."""
     if trace.selections and Selection in map(type, (*values, out)):
         return selections.mapped(trace, op, values, out)
     kinds: list[Any] = []
@@ -76,10 +79,12 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
         if type(x) in WEAK:
             kinds.append(type(x))
             arrays.append(None)
-        elif (own := _lifted(trace, x)) is not None and (device is None or device is own._device):
-            kinds.append(own._array.dtype)
-            arrays.append(own._array)
-            device = own._device
+        elif (stand_in := _untracked_stand_in(trace, x)) is not None and (
+            device is None or device is stand_in._device
+        ):
+            kinds.append(stand_in._array.dtype)
+            arrays.append(stand_in._array)
+            device = stand_in._device
         else:
             return None
     loop = op.loops.get(tuple(kinds))
@@ -87,7 +92,7 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
         return None
     step = loop.program.steps[0]
     if out is not None:
-        if (written := _lifted(trace, out)) is None or written._device is not device:
+        if (written := _untracked_stand_in(trace, out)) is None or written._device is not device:
             return None
         target = written._array
         if not target.writeable or target.dtype != step.dtype:
@@ -107,7 +112,7 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
                 symbols.append(trace.read(array))
             else:
                 return None
-        result = trace.mapped(step, symbols, arrays, loop.ufunc)
+        result = trace.map_symbols(step, symbols, arrays, loop.ufunc)
     except ValueError:
         return None
     finally:
@@ -115,11 +120,11 @@ def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: 
     if out is not None:
         _store(trace, written, target, trace.read(result))
         return out
-    trace.adopt(found := untraced(result, device))
-    return found
+    trace.adopt(tensor := untraced(result, device))
+    return tensor
 
 
-def _lifted(trace: TraceState, x: Any) -> Any:
+def _untracked_stand_in(trace: TraceState, x: Any) -> Any:
     """Return `x` or its stand-in, if the trace has seen it and it does not require gradients. Else None."""
     if (
         not isinstance(x, TensorState)
@@ -132,8 +137,8 @@ def _lifted(trace: TraceState, x: Any) -> Any:
         return None
     if type(array) is AbstractArray:
         return x if array.owner.trace is trace else None
-    own = trace.sources.stand_ins.get(id(x))
-    return own if own is not None and own._node is None else None
+    stand_in = trace.sources.stand_ins.get(id(x))
+    return stand_in if stand_in is not None and stand_in._node is None else None
 
 
 def _store(trace: TraceState, x: Tensor, target: Any, values: Symbol) -> None:

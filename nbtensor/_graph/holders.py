@@ -1,4 +1,7 @@
-"""Giving real memory to the tensors and saved values that hold abstract arrays, once tracing is abandoned."""
+"""Giving real memory to the tensors and saved values that hold abstract arrays, once tracing is abandoned.
+
+A holder is either of those: a `Tensor`, or a `Saved` in an autograd node.
+"""
 
 from __future__ import annotations
 

@@ -15,9 +15,8 @@ from nbtensor._graph import writes
 from nbtensor._graph.builder import Builder
 from nbtensor._graph.symbols import BodyScope, Call, Kind, Loop, Symbol, ancestors, loop_of
 
-# Whether a body runs at least once, any number of times, or at most once. This decides which of its
-# loop-invariant ops can be hoisted safely and profitably.
-TripCount: TypeAlias = Literal["surely", "perhaps", "at most once"]
+# How often a body runs, which decides which of its loop-invariant ops can be hoisted safely and profitably.
+TripCount: TypeAlias = Literal["at least once", "any number", "at most once"]
 
 _NO_INPUTS = (Kind.CONSTANT, Kind.EMPTY, Kind.IOTA)
 
@@ -26,7 +25,7 @@ def captured_by(scope: BodyScope, roots: Sequence[Symbol], runs: TripCount) -> l
     """Return the dense symbols that a body reads from outside, after its loop invariants are hoisted."""
     inner: set[Symbol] = set()
     free: set[Symbol] = set()  # views and constants, which cost nothing to rebuild inside
-    found = dict.fromkeys(roots)
+    reads = dict.fromkeys(roots)
     symbols = ancestors(roots, lambda x: x.number < scope.start and x.kind is not Kind.VIEW)
     for x in symbols:
         if x.kind in _NO_INPUTS or (x.kind is Kind.VIEW and x.inputs[0] not in inner):
@@ -35,21 +34,21 @@ def captured_by(scope: BodyScope, roots: Sequence[Symbol], runs: TripCount) -> l
             x.scope is scope or not inner.isdisjoint(x.inputs) or _stays_inside(x, runs)
         ):
             inner.add(x)
-            found |= dict.fromkeys(x.inputs)
-    found |= {x.inputs[0]: None for x in found if x in free and x.inputs}
-    return [x for x in found if x not in inner and x not in free]
+            reads |= dict.fromkeys(x.inputs)
+    reads |= {x.inputs[0]: None for x in reads if x in free and x.inputs}
+    return [x for x in reads if x not in inner and x not in free]
 
 
 def _stays_inside(x: Symbol, runs: TripCount) -> bool:
     """Whether a loop-invariant symbol must not be hoisted.
 
-    Nothing leaves a branch, a call that may raise leaves only a loop that surely runs, and a large broadcast
-    would need memory outside.
+    Nothing leaves a branch, a call that may raise leaves only a loop that runs at least once, and a large
+    broadcast would need memory outside.
     """
     if x.kind is Kind.INPUT:  # it is made at its tensor's first use, which may be in the body
         return False
     if x.kind is Kind.CALL:
-        return runs == "at most once" or (x.detail.may_raise and runs != "surely")
+        return runs == "at most once" or (x.detail.may_raise and runs != "at least once")
     return runs == "at most once" or x.size > x.source_size
 
 
@@ -88,23 +87,23 @@ def scan(
     firsts: Sequence[Symbol],
     stacks: Sequence[Symbol],
     step: Callable[[list[Symbol]], Sequence[Symbol]],
-    models: Sequence[Symbol],
+    templates: Sequence[Symbol],
     reverse: bool = False,
     history: bool = False,
 ) -> list[Symbol]:
     """Add a loop of `length` iterations over the leading axis of `stacks`.
 
     `step` takes the carry and a slice of each stack. It returns the next carry, and then one output with the
-    shape and dtype of each of `models`.
+    shape and dtype of each of `templates`.
 
     The result is the final carry, and then each output stacked. With `history`, a stack of each carried
     value, as it was before each iteration, comes between those two.
     """
-    models = [*firsts, *models] if history else models
-    outs = [graph.new(Kind.EMPTY, (length, *x.shape), x.dtype, x.device) for x in models]
+    templates = [*firsts, *templates] if history else templates
+    outs = [graph.new(Kind.EMPTY, (length, *x.shape), x.dtype, x.device) for x in templates]
     if not length:
         return [*firsts, *outs]
-    count, device = len(firsts), next((x.device for x in (*firsts, *stacks, *models)), "cpu")
+    count, device = len(firsts), next((x.device for x in (*firsts, *stacks, *templates)), "cpu")
     start, stop = (length - 1, -1) if reverse else (0, length)
 
     def iteration(state: list[Symbol]) -> list[Symbol]:
@@ -119,33 +118,33 @@ def scan(
             graph.name = name
 
         stack(carried if history else [], 0)  # before the step, so that it may overwrite them
-        found = step([*carried, *(graph.gather(x, 0, [index], in_bounds=True) for x in stacks)])
-        stack(found[count:], count if history else 0)
+        stepped = step([*carried, *(graph.gather(x, 0, [index], in_bounds=True) for x in stacks)])
+        stack(stepped[count:], count if history else 0)
         graph.name = ""
-        following = graph.computed("x - 1" if reverse else "x + 1", int64, index)
-        more = graph.computed("x != y", bool_, following, graph.number(stop, int64, device))
-        return [more, following, *found[:count], *outs]
+        following = graph.map_expression("x - 1" if reverse else "x + 1", int64, index)
+        more = graph.map_expression("x != y", bool_, following, graph.number(stop, int64, device))
+        return [more, following, *stepped[:count], *outs]
 
     counters = graph.number(True, bool_, device), graph.number(start, int64, device)
-    return repeat(graph, [*counters, *firsts, *outs], iteration, "surely")[2:]
+    return repeat(graph, [*counters, *firsts, *outs], iteration, "at least once")[2:]
 
 
-def pruned(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
+def prune(graph: Builder, roots: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
     """Return a graph with the same `roots` and effects, whose loops carry only values that are used."""
-    symbols, results = _needed([*roots, *graph.effects], ())
+    symbols, results = _live_symbols([*roots, *graph.effects], ())
     if not results:
         return graph, list(roots)
-    return (fresh := Builder()), _copied(fresh, symbols, results, {}, roots)
+    return (fresh := Builder()), _copy_live(fresh, symbols, results, {}, roots)
 
 
 def body_of(loop: Loop, inputs: Sequence[Symbol]) -> tuple[Builder, list[Symbol]]:
     """Return the loop's body as a pruned graph of its own over `inputs`, and its next carry there."""
     given = dict(zip(loop.parameters, inputs, strict=True))
-    symbols, results = _needed([*loop.nexts, *loop.effects], given)
-    return (fresh := Builder()), _copied(fresh, symbols, results, given, loop.nexts)
+    symbols, results = _live_symbols([*loop.nexts, *loop.effects], given)
+    return (fresh := Builder()), _copy_live(fresh, symbols, results, given, loop.nexts)
 
 
-def _needed(
+def _live_symbols(
     roots: Sequence[Symbol], given: Collection[Symbol]
 ) -> tuple[list[Symbol], dict[Symbol, set[int]]]:
     """Return the live symbols behind `roots`, in order, and the live results of each loop among them."""
@@ -173,33 +172,33 @@ def _used_parameters(loop: Loop, results: frozenset[int]) -> list[int]:
         used, before, given = {0, *results}, set[int](), set(loop.parameters)
         while used != before:
             roots = [*(x for k, x in enumerate(loop.nexts) if k in used - before), *loop.effects]
-            live = set(_needed(roots, given)[0])
+            live = set(_live_symbols(roots, given)[0])
             before, used = used, used | {k for k, x in enumerate(loop.parameters) if x in live}
         known[results] = sorted(used)
     return known[results]
 
 
-def _copied(
+def _copy_live(
     graph: Builder, symbols: Sequence[Symbol], results: dict[Symbol, set[int]], given: dict[Symbol, Symbol],
     roots: Sequence[Symbol],
 ) -> list[Symbol]:  # fmt: skip
     """Copy `symbols` into `graph`, narrowing each loop to its live `results`. Returns the new `roots`."""
-    found, places = dict(given), dict[Symbol, list[int]]()
+    copies, places = dict(given), dict[Symbol, list[int]]()
     for x in symbols:
         if x in given or x.kind is Kind.INPUT:
-            found.setdefault(x, x)
+            copies.setdefault(x, x)
         elif x.scope is not None and not given:
             raise x.scope.escape()
         elif (loop := loop_of(x)) is not None:
             used = places[x] = _used_parameters(loop, frozenset(results[x]))
             nexts = tuple(loop.nexts[k] for k in used if k < len(loop.nexts))
             narrow = Loop(tuple(loop.parameters[k] for k in used), nexts, loop.effects)
-            found[x] = graph.rebuilt(x, [found[x.inputs[k]] for k in used], _call(narrow))
+            copies[x] = graph.rebuild(x, [copies[x.inputs[k]] for k in used], _call(narrow))
         else:
             place = (
                 places[x.inputs[0]].index(x.detail)
                 if x.kind is Kind.RESULT and x.inputs[0] in places
                 else None
             )
-            found[x] = graph.rebuilt(x, [found[source] for source in x.inputs], place)
-    return [found[x] for x in roots]
+            copies[x] = graph.rebuild(x, [copies[source] for source in x.inputs], place)
+    return [copies[x] for x in roots]

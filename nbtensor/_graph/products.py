@@ -19,26 +19,32 @@ def product(graph: Builder, a: Symbol, b: Symbol, dtype: DType) -> Symbol | None
     """Return the batched product of `a` and `b`, or None to leave it to a call of the library's kernel."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     shape = (*shapes.broadcast("matmul", a.shape[:-2], b.shape[:-2]), rows, columns)
-    unstored = (a.is_expanded and columns == 1) or (b.is_expanded and rows == 1)
+    # A matrix that comes from a broadcast, times a vector, is fused so that the matrix is never stored.
+    is_broadcast_matvec = (a.is_expanded and columns == 1) or (b.is_expanded and rows == 1)
     if dtype.kind != "b" and (
-        rows * depth * columns <= MAX_FUSED_PRODUCT or depth == 1 or rows == columns == 1 or unstored
+        rows * depth * columns <= MAX_FUSED_PRODUCT
+        or depth == 1
+        or rows == columns == 1
+        or is_broadcast_matvec
     ):
         left = graph.with_window(a, lambda w: Window(w.offset, (*w.shape, 1), (*w.strides, 0)))
         right = graph.with_window(b, _with_row_axis)
         # A single float32 product rounds the same with or without a wider accumulator.
         wide = dtype if depth == 1 and dtype == float32 else accumulator(dtype)
         terms = formula("x * y", (a.dtype, b.dtype), wide, wide)
-        found = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
-        return graph.view(found, Window.whole(shape))
+        total = graph.fold(summing(terms, "x", dtype), [left, right], (len(shape) - 1,))
+        return graph.view(total, Window.whole(shape))
     if not dtypes.is_float(dtype) or is_cuda(a.device):
         return None
     if dtypes.is_half(dtype):
         single = product(graph, a, b, float32)
         return single and graph.copy(single, dtype)
+    # The larger operand may stay in half precision, since the kernel widens it as it goes.
     larger = max(b, a, key=lambda x: x.size)
     operands = [
         _for_blas(graph, x, x.dtype if x is larger and dtypes.is_half(x.dtype) else dtype) for x in (a, b)
     ]
+    # The batch axes must merge into one.
     stacks = [window_of(x).broadcast((*shape[:-2], *x.shape[-2:])) for x in operands]
     if len(coalesce(axes_of(shape[:-2], tuple((w.shape[:-2], w.strides[:-2]) for w in stacks)))) > 1:
         return None

@@ -17,7 +17,14 @@ from nbtensor._core.apply import node_of
 from nbtensor._core.state import alias
 from nbtensor._core.storage import Storage
 from nbtensor._core.tracing import traced_by
-from nbtensor._graph.abstract import AbstractArray, ActiveTrace, Buffer, InputSource, array_window, viewed
+from nbtensor._graph.abstract import (
+    AbstractArray,
+    ActiveTrace,
+    Buffer,
+    InputSource,
+    array_window,
+    view_through,
+)
 from nbtensor._graph.symbols import Kind, Symbol
 from nbtensor._ops.history import address
 from nbtensor._tensor import Tensor
@@ -65,11 +72,13 @@ class InputSources:
             elif any(stride % data.itemsize for stride in data.strides):
                 self.trace.abandon("a tensor's strides are not multiples of its itemsize; pass a copy")
             elif any(other.is_written for other in self._overlapping(_span(data))):
-                self.trace.abandon(_ALIASED)
+                self.trace.abandon(WRITES_ALIAS)
             if self.trace.is_abandoned:
                 return x
             buffer = self._buffer(x, data, x._device)
-            stand_in = self.stand_ins[id(x)] = alias(_over(buffer, data), self.storage_for(buffer), x._device)
+            stand_in = self.stand_ins[id(x)] = alias(
+                _abstract_view(buffer, data), self.storage_for(buffer), x._device
+            )
             stand_in._node = node
         return self.stand_ins[id(x)]
 
@@ -79,6 +88,7 @@ class InputSources:
         return [x for x in sources if x and x.span[0] < high and low < x.span[1]]
 
     def _require_known(self, x: Tensor) -> None:
+        """Mark the trace uncacheable if the guards did not reach `x`, since a replay could not fetch it."""
         if id(x) not in self.tensors:
             self.trace.mark_uncacheable(_UNREACHABLE.format("tensor"))
 
@@ -97,13 +107,15 @@ class InputSources:
                     return self.trace.constant(array.copy(), "cpu")
                 buffer = self._buffer(root, root, "cpu")
                 buffer.value = self.trace.graph.constant(buffer.source.vector.copy(), "cpu")  # type: ignore[union-attr]
-            return _over(buffer, array)
+            return _abstract_view(buffer, array)
         exact = [other for other in captured if other is array] or captured
         parent = exact[0]
         fits = parent.dtype == array.dtype and _span(parent)[0] <= low and high <= _span(parent)[1]
-        even = not any(n % array.itemsize for n in (*parent.strides, *array.strides, low - _span(parent)[0]))
+        is_aligned = not any(
+            n % array.itemsize for n in (*parent.strides, *array.strides, low - _span(parent)[0])
+        )
         # If it is no simple view, it becomes a constant, and its values are guarded.
-        if not (len(exact) == 1 and fits and even):
+        if not (len(exact) == 1 and fits and is_aligned):
             self.values_read.update(map(id, captured))
             return self.trace.constant(array.copy(), "cpu")
         frame: FrameType | None = sys._getframe(1)
@@ -111,9 +123,10 @@ class InputSources:
             frame = frame.f_back
         if frame is not None:
             self.arrivals.setdefault(id(parent), collections.Counter())[frame.f_code, frame.f_lasti] += 1
-        return _over(self.buffers.get(id(parent)) or self._buffer(parent, parent, "cpu"), array)
+        return _abstract_view(self.buffers.get(id(parent)) or self._buffer(parent, parent, "cpu"), array)
 
     def _buffer(self, owner: Any, data: Array, device: str) -> Buffer:
+        """Make `data`, the memory of `owner`, an input of the graph, and return its buffer."""
         window = array_window(data)
         size = window.ends()[1] + 1 if data.size else 0
         symbol = self.trace.graph.new(Kind.INPUT, (size,), data.dtype, device)
@@ -126,7 +139,7 @@ class InputSources:
         return self.buffers.setdefault(id(owner), Buffer(self.trace, symbol, start, source))
 
     def refresh(self, array: AbstractArray) -> None:
-        """Check whether the function has changed, through NumPy, the memory that an op is about to read."""
+        """If NumPy has changed the memory that an op is about to read, make its new values a constant."""
         buffer, source = array.owner, array.owner.source
         if source is None or source.snapshot is None:
             return
@@ -137,7 +150,7 @@ class InputSources:
             tuple(n if step else 1 for n, step in zip(*window[1:], strict=True)),
             window.strides,
         )
-        if not _same_bits(*(viewed(vector, window, array.dtype) for vector in (seen, source.vector))):
+        if not _same_bits(*(view_through(vector, window, array.dtype) for vector in (seen, source.vector))):
             if buffer.value is source.symbol:
                 self.trace.mark_uncacheable(CHANGED_BY_NUMPY)
             buffer.value = self.trace.graph.constant(source.vector.copy(), buffer.value.device)
@@ -175,10 +188,11 @@ class InputSources:
         node = self.stand_ins[id(source.owner)]._node
         if recorded or not (node is None or node.is_leaf):
             return (
-                "it writes to a tensor from outside, and autograd tracks that; return the new values instead"
+                "it writes to a tensor from outside, and autograd would record that write; "
+                "return the new values instead"
             )
         if not source.is_written and any(other is not source for other in self._overlapping(source.span)):
-            return _ALIASED
+            return WRITES_ALIAS
         return None
 
     def note_grad(self, x: Tensor, is_read: bool) -> None:
@@ -189,6 +203,7 @@ class InputSources:
                 self.tensors.setdefault(id(x._grad), x._grad)
 
     def restore_gradients(self) -> None:
+        """Put back each `.grad` that the function set."""
         for x, grad in self.grads_set.items():
             x._grad = grad
 
@@ -196,13 +211,13 @@ class InputSources:
 _UNREACHABLE = (
     "it uses a {} that is not reachable from its arguments, closure or globals; pass that as an argument"
 )
-_ALIASED = (
+WRITES_ALIAS = (
     "it writes to a tensor that shares memory with another that it uses; pass one, and take views inside"
 )
 CHANGED_BY_NUMPY = "it changes a captured NumPy array; make that a tensor with nbt.asarray, outside"
 
 
-def _over(buffer: Buffer, array: Array) -> Any:
+def _abstract_view(buffer: Buffer, array: Array) -> Any:
     """Return an abstract array in `buffer` with the layout of the real `array`."""
     return AbstractArray(
         buffer, address(array), array.shape, array.dtype, array.strides, array.flags.writeable

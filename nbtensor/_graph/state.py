@@ -105,7 +105,7 @@ class TraceState:
     def duplicate(self, array: Any) -> Any:
         return self.array_for(self.read(array)) if type(array) is AbstractArray else None
 
-    def viewing(self, symbol: Symbol) -> Any:
+    def view_for(self, symbol: Symbol) -> Any:
         """Return an abstract array for `symbol` without copying a view. The array must not be written."""
         if symbol.kind is not Kind.VIEW or symbol.dtype != symbol.inputs[0].dtype:
             return self.array_for(symbol)
@@ -125,14 +125,14 @@ class TraceState:
         return wrap(self.array_for(symbol), symbol.device)
 
     def try_lift(self, tensors: Sequence[Tensor]) -> bool:
-        """Prepare to trace an op on `tensors`, making each real one an input. Returns whether tracing goes
-        on.
+        """Prepare to trace an op on `tensors`, making each real one an input.
 
-        If the op cannot be traced, the trace is abandoned, and the caller runs the op eagerly.
+        Returns False if the op cannot be traced. The trace is then abandoned, and the caller must run the op
+        eagerly.
         """
         for observer in observers():
             if observer.needs_every_op:
-                self.abandon("it observes its own ops, as detect_anomaly does; put that around the call")
+                self.abandon("it uses detect_anomaly, which must see every op; put that around the call")
         if not (self.is_abandoned or self._is_lowering):
             graph, growth = self.graph, self._growth
             if is_within_try(self.caller):
@@ -192,8 +192,8 @@ class TraceState:
         """
         if type(array) is not AbstractArray or self.is_abandoned:
             return None
-        if (found := self.graph.constant_value(symbol := self.read(array))) is not None:
-            return found
+        if (known := self.graph.constant_value(symbol := self.read(array))) is not None:
+            return known
         needed = ancestors([symbol])
         if symbol.scope is not None or any(x.kind is Kind.CALL and x.detail.has_effect for x in needed):
             return None
@@ -207,21 +207,23 @@ class TraceState:
         alive = holders.live_holders(self._holders) if self.graph.scope is None else []
         kept = {x.owner: None for _, x in alive if x.owner.source is None and x.owner.value in small}
         with traced_by(None):
-            found, *others = map(on_host, self._run(self, [symbol, *(x.value for x in kept)], False))
+            known, *others = map(on_host, self._run(self, [symbol, *(x.value for x in kept)], False))
         for buffer, values in zip(kept, others, strict=True):
             buffer.value = self.graph.constant(values, buffer.value.device)
-        return found
+        return known
 
     def values_of(self, array: Any) -> Array:
         """Return a real array for Python to read, abandoning the trace if the values are not known."""
-        if (found := self.known_values(array)) is not None:
-            return found
+        if (known := self.known_values(array)) is not None:
+            return known
         self.abandon(_DATA_DEPENDENT_PYTHON, [array] if type(array) is AbstractArray else [])
         return array.real_array() if type(array) is AbstractArray else array
 
     # Operations on abstract arrays, which the general path and the fast paths share
 
-    def mapped(self, step: ScalarStep, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any) -> Any:
+    def map_symbols(
+        self, step: ScalarStep, symbols: Sequence[Symbol], arrays: Sequence[Any], ufunc: Any
+    ) -> Any:
         """Apply `step` elementwise, and lay the result out as an eager op on `arrays` would.
 
         `arrays` has None in the place of a Python number.

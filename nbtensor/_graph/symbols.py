@@ -49,7 +49,7 @@ class Kind(enum.Enum):
 class Write(NamedTuple):
     """Where a `WRITE` puts its values. The symbol's inputs are the base, the values, and any indices."""
 
-    window: Any
+    window: Window
     axis: int  # the first axis of the window that the indices apply to
     adds: bool  # whether the values are added, as in a scatter-add
 
@@ -109,7 +109,7 @@ class Equation(NamedTuple):
     primitive: Any
     options: dict[str, Any]
     registers: tuple[int, ...]
-    detail: Any  # depends on the kind; see `Kind`
+    detail: Any
 
 
 @dataclass(eq=False, frozen=True)
@@ -133,7 +133,7 @@ class Symbol:
     dtype: DType
     device: str
     inputs: tuple[Symbol, ...]
-    detail: Any
+    detail: Any  # depends on the kind; see `Kind`
     name: str  # of the user-level op that it comes from, for `explain` and for errors
     number: int  # increases in program order
     size: int = field(init=False)
@@ -169,6 +169,7 @@ UNOWNED = (Kind.INPUT, Kind.CONSTANT, Kind.VIEW)  # kinds whose memory a program
 
 
 def base_of(x: Symbol) -> Symbol:
+    """Return the dense symbol that `x` views, or `x` itself if it is no view."""
     return x.inputs[0] if x.kind is Kind.VIEW else x
 
 
@@ -183,6 +184,7 @@ def is_store_to(x: Symbol, window: Window) -> bool:
 
 
 def loop_of(x: Symbol) -> Loop | None:
+    """Return the loop that `x` calls, if it is a `CALL` of one. A `LOOP` symbol is not."""
     return x.detail.function if x.kind is Kind.CALL and isinstance(x.detail.function, Loop) else None
 
 

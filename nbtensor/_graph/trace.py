@@ -50,7 +50,7 @@ class Trace(TraceState):
     def apply(self, primitive: Primitive, given: Sequence[Tensor], options: dict[str, Any]) -> Any:
         """Trace `primitive`, and record its autograd node as an eager op would.
 
-        The tensors are already lifted.
+        The caller has already passed the tensors to `try_lift`.
         """
         if primitive.view:
             x = self.lifted(given[0])
@@ -60,21 +60,21 @@ class Trace(TraceState):
         device, inputs = eager.common_device(given, primitive.name), [self.lifted(x) for x in given]
         outer, self.graph.name = self.graph.name, self.graph.name or primitive.name
         try:
-            found = self._lowered(primitive, inputs, options) or self._called(
+            results = self._lower(primitive, inputs, options) or self._call_forward(
                 primitive, inputs, options, device
             )
         finally:
             self.graph.name = outer
-        if found is None:
+        if results is None:
             self.abandon(
                 f"the shape of {primitive.name}'s result depends on values; keep shapes fixed with nbt.where"
             )
             return (eager.apply_several if primitive.results else eager.apply)(primitive, *given, **options)
         if primitive.results:
-            return eager.record_results(primitive, tuple(found), inputs, options)
-        return eager.record_result(primitive, found[0], inputs, options)
+            return eager.record_results(primitive, tuple(results), inputs, options)
+        return eager.record_result(primitive, results[0], inputs, options)
 
-    def _lowered(
+    def _lower(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any]
     ) -> list[Tensor] | None:
         """Return the results of the primitive's `lowering`, or None if it has none or declines.
@@ -92,18 +92,18 @@ class Trace(TraceState):
         try:
             if is_watched:
                 with recording(False), observed_by():
-                    found = primitive.lowering(self, *inputs, **options)
+                    lowered = primitive.lowering(self, *inputs, **options)
             else:  # nothing would be recorded anyway, so skip the cost of the two scopes
-                found = primitive.lowering(self, *inputs, **options)
+                lowered = primitive.lowering(self, *inputs, **options)
         finally:
             self._is_lowering = outer
-        if found is None:
+        if lowered is None:
             return None
         # An op's results must be new tensors, but a lowering may return views of the memory that it made.
-        results = found if primitive.results else [found]
+        results = lowered if primitive.results else [lowered]
         return [x if x._storage is None else wrap(x._array, x._device) for x in results]
 
-    def _called(
+    def _call_forward(
         self, primitive: Primitive, inputs: list[Tensor], options: dict[str, Any], device: str
     ) -> list[Tensor] | None:
         """Return the results of an opaque call of the primitive's `forward`.
@@ -129,8 +129,8 @@ class Trace(TraceState):
         if any(array is None for array in arrays):
             return None
         with traced_by(None):
-            found = primitive.forward(kernel_package(CPU), *arrays, **options)
-        return [wrap(array, device) for array in (found if primitive.results else [found])]
+            computed = primitive.forward(kernel_package(CPU), *arrays, **options)
+        return [wrap(array, device) for array in (computed if primitive.results else [computed])]
 
     def _is_constant(self, inputs: list[Tensor], types: Sequence[tuple[Shape, DType]]) -> bool:
         """Whether the op reads no elements and has small results, as a product of empty vectors does."""
@@ -143,7 +143,7 @@ class Trace(TraceState):
         self, step: ScalarStep, operands: Sequence[Tensor], ufunc: Callable[..., Any] | None = None
     ) -> Tensor:
         symbols, arrays = [self.symbol_of(x) for x in operands], [x._array for x in operands]
-        return wrap(self.mapped(step, symbols, arrays, ufunc), operands[0]._device)
+        return wrap(self.map_symbols(step, symbols, arrays, ufunc), operands[0]._device)
 
     def evaluate(self, program: Program, operands: Sequence[Tensor]) -> Tensor:
         return self.tensor_for(self.graph.evaluate(program, [*map(self.symbol_of, operands)]))
@@ -151,7 +151,7 @@ class Trace(TraceState):
     def copy(self, x: Tensor, dtype: DType | None) -> Tensor:
         symbol = self.symbol_of(x)
         return self.tensor_for(
-            symbol if dtype is None or dtype == x.dtype else self.graph.converted(symbol, dtype)
+            symbol if dtype is None or dtype == x.dtype else self.graph.astype(symbol, dtype)
         )
 
     def fold(self, fold: Fold, operands: Sequence[Tensor], axes: Shape, parameter: float = 0.0) -> Tensor:
@@ -164,8 +164,7 @@ class Trace(TraceState):
         return self.symbol_of(x).is_expanded
 
     def is_large(self, x: Tensor) -> bool:
-        """Whether a library kernel, which makes one pass over memory, would beat several fused kernels on
-        `x`.
+        """Whether a library kernel, with one pass over `x`, would beat several fused kernels.
 
         It would not if `x` had to be stored just for it.
         """
@@ -175,8 +174,8 @@ class Trace(TraceState):
     def matmul(self, x: Tensor, y: Tensor) -> Tensor | None:
         a, b = self.symbol_of(x), self.symbol_of(y)
         dtype = a.dtype if a.dtype is b.dtype else dtypes.promoted(a.dtype, b.dtype)
-        found = products.product(self.graph, a, b, dtype)
-        return None if found is None else self.tensor_for(found)
+        product = products.product(self.graph, a, b, dtype)
+        return None if product is None else self.tensor_for(product)
 
     # Effects
 
@@ -218,21 +217,20 @@ class Trace(TraceState):
         """
         for x in operands:
             self.lifted(x)
-        for owner in [owner for owner in owners if id(owner) not in self.sources.owners][:1]:
-            self.abandon(
-                f"{name}: its {type(owner).__name__} is made or read within the function; do that outside"
-            )
+        if unguarded := [owner for owner in owners if id(owner) not in self.sources.owners]:
+            kind = type(unguarded[0]).__name__
+            self.abandon(f"{name}: its {kind} is made or read within the function; do that outside")
         if self.is_abandoned:
             return None
         outer, self.graph.name = self.graph.name, name
-        found = self.graph.call(
+        symbols = self.graph.call(
             Call(function, has_effect=True, may_raise=bool(operands)),
             [*map(self.symbol_of, operands)],
             results,
             device,
         )
         self.graph.name = outer
-        return [*map(self.tensor_for, found)]
+        return [*map(self.tensor_for, symbols)]
 
     def note_grad(self, x: Tensor, is_read: bool) -> None:
         """Record that `x.grad` is about to be read or set, so that a replay can guard it or set it too."""

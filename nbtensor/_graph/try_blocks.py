@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 
 from nbtensor._base.diagnostics import package_of
 
-_OURS = ("nbtensor", "contextlib", "numpy")  # packages whose own `try` blocks are ignored
+_IGNORED_PACKAGES = ("nbtensor", "contextlib", "numpy")  # packages whose own `try` blocks are ignored
 
 # No op raises these on account of a tensor's values.
 _UNRELATED = {
@@ -26,15 +26,15 @@ def is_within_try(outermost: FrameType | None) -> bool:
     """Whether a user's frame between here and `outermost` is in a `try` that could catch an op's error."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
-        may_catch = frame.f_code.co_exceptiontable and package_of(frame) not in _OURS
-        if may_catch and any(frame.f_lasti in block for block in _caught(frame.f_code)):
+        may_catch = frame.f_code.co_exceptiontable and package_of(frame) not in _IGNORED_PACKAGES
+        if may_catch and any(frame.f_lasti in block for block in _caught_ranges(frame.f_code)):
             return True
         frame = frame.f_back
     return False
 
 
 @functools.lru_cache(maxsize=1024)
-def _caught(code: CodeType) -> list[range]:
+def _caught_ranges(code: CodeType) -> list[range]:
     """Return the bytecode offsets from which an error reaches an `except`, even via `with` or `finally`."""
     bytecode = dis.Bytecode(code)
     steps, entries = list(bytecode), bytecode.exception_entries  # type: ignore[attr-defined]

@@ -18,12 +18,7 @@ from nbtensor._base.dtypes import Array, bool_
 from nbtensor._base.windows import Window
 from nbtensor._core.targets import kernel_package
 from nbtensor._graph.builder import Builder
-from nbtensor._graph.symbols import (
-    Kind,
-    Symbol,
-    Write,
-    is_store_to,
-)
+from nbtensor._graph.symbols import Kind, Symbol, Write, is_store_to
 from nbtensor._kernels.scalar.fold import accumulator
 from nbtensor._kernels.scalar.program import formula
 
@@ -32,8 +27,8 @@ MAX_GENERATED_SCATTER = 1 << 16
 
 
 def write(
-    graph: Builder, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool,
-    in_bounds: bool = False,
+    graph: Builder, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol],
+    adds: bool, in_bounds: bool = False,
 ) -> Symbol:  # fmt: skip
     """Return `base` with `values` stored or added in `window`, at any `indices` from `axis` on.
 
@@ -44,7 +39,7 @@ def write(
         shape = indexing.gathered_shape(shape, axis, [index.shape for index in indices])
     if 0 in shape or not base.size:
         return base
-    values = values if values.dtype == base.dtype else graph.converted(values, base.dtype)
+    values = values if values.dtype == base.dtype else graph.astype(values, base.dtype)
     # If every element is replaced, the result does not depend on `base`.
     if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
         return graph.dense(graph.with_window(values, lambda own: own.broadcast(shape).transposed(order)))
@@ -80,22 +75,24 @@ def _write_as_select(graph: Builder, base: Symbol, window: Window, values: Symbo
 
     Returns None if the window is no such box, or if `base` is not an elementwise result or a view.
     """
-    if base.kind not in (Kind.MAP, Kind.VIEW) or not (found := window.coordinates(base.shape)):
+    if base.kind not in (Kind.MAP, Kind.VIEW) or not (coordinates := window.coordinates(base.shape)):
         return None
-    (start, steps), ndim = found, len(base.shape)
+    (start, steps), ndim = coordinates, len(base.shape)
     moves = [(k, axis, n) for k, step in enumerate(steps) for axis, n in enumerate(step) if n]
     if not len(moves) == len({k for k, _, _ in moves}) == len({axis for _, axis, _ in moves}):
         return None
+    # For each axis of `base` that the window moves along: the window's own axis, and its step.
     along = {axis: (k, n) for k, axis, n in moves}
     inside = graph.constant(np.array(True), base.device)
 
-    def aligned(own: Window) -> Window:
+    def on_base_axes(view: Window) -> Window:
         pairs = [
-            (own.shape[along[a][0]], own.strides[along[a][0]]) if a in along else (1, 0) for a in range(ndim)
+            (view.shape[along[a][0]], view.strides[along[a][0]]) if a in along else (1, 0)
+            for a in range(ndim)
         ]
-        return Window(own.offset, *zip(*pairs, strict=True))
+        return Window(view.offset, *zip(*pairs, strict=True))
 
-    values = graph.with_window(graph.broadcast(values, window.shape), aligned)
+    values = graph.with_window(graph.broadcast(values, window.shape), on_base_axes)
     both = formula("x & y", (bool_, bool_), bool_).steps[0]
     for axis, size in enumerate(base.shape):
         count, step = values.shape[axis], along.get(axis, (0, 1))[1]

@@ -67,23 +67,20 @@ class _TapeEntry(NamedTuple):
     device: str
 
 
-class _Tape:
-    """The ops of one checkpointed call.
-
-    Their nodes refer to it, so it refers to none of them, to avoid a cycle.
-    """
+class _CheckpointTape:
+    """The ops of one checkpointed call. Their nodes refer to it, so to avoid a cycle it refers to none."""
 
     def __init__(self) -> None:
         self.number = next(_numbers)
         self.steps: list[_TapeEntry] = []
-        self.wanted: set[int] = set()
-        self.outside: list[Saved] = []
-        self.last_use: dict[int, int] = {}
+        self.wanted: set[int] = set()  # the steps whose results the nodes need
+        self.outside: list[Saved] = []  # the inputs that no step computes
+        self.last_use: dict[int, int] = {}  # for each step, the last step that reads its result
 
     def replay(self) -> dict[int, Array]:
         """Rerun the ops, and return the wanted values, each in memory that nothing else can write to."""
         live: dict[int, Array] = {}
-        found = {}
+        values = {}
         for k, (primitive, inputs, options, device) in enumerate(self.steps[: max(self.wanted) + 1]):
             kernels = kernels_for(device)
             arrays = [live[i] if isinstance(i, int) else i.array for i in inputs]
@@ -95,17 +92,17 @@ class _Tape:
             out = primitive.forward(kernels, *arrays, **options)
             live[k] = out[0] if primitive.results else out
             if k in self.wanted:
-                found[k] = kernels.elementwise.copy(live[k]) if primitive.view else live[k]
+                values[k] = kernels.elementwise.copy(live[k]) if primitive.view else live[k]
             for step in (*inputs, k):
                 if isinstance(step, int) and self.last_use.get(step, step) == k:
                     live.pop(step, None)
-        return found
+        return values
 
 
 class _Recomputed:
     """Replaces a `Saved` in a node, and gets its value by replaying the tape."""
 
-    def __init__(self, tape: _Tape, step: int, node: Node | None) -> None:
+    def __init__(self, tape: _CheckpointTape, step: int, node: Node | None) -> None:
         self.tape, self.step, self.node = tape, step, node
         tape.wanted.add(step)
 
@@ -125,7 +122,10 @@ class _Recomputed:
             if not (
                 all(saved.is_intact(postponed) for saved in self.tape.outside) and are_unchanged(postponed)
             ):
-                raise RuntimeError("checkpoint: an input has been overwritten since; write to a copy instead")
+                raise RuntimeError(
+                    "checkpoint: an input was overwritten after the forward pass, and the backward pass "
+                    "needs it to recompute the saved values; write to a copy instead"
+                )
             cache[self.tape] = self.tape.replay()
         return cache[self.tape][self.step]
 
@@ -134,7 +134,7 @@ class _TapeRecorder(Observer):
     """Adds each recorded op to a tape, and replaces the values that its node saved with `_Recomputed`."""
 
     def __init__(self) -> None:
-        self.tape = _Tape()
+        self.tape = _CheckpointTape()
         self.steps: dict[Node | None, int] = {}
 
     def on_op(

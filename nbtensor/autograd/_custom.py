@@ -83,10 +83,7 @@ _TENSOR = object()  # marks a tensor's place in a tree, since a node must not ke
 
 
 class _CustomCall:
-    """One call that is differentiated.
-
-    Its float results are concatenated for one node, and sliced out again.
-    """
+    """One call that is differentiated. Its float results are joined for one node, and sliced out again."""
 
     def __init__(
         self,
@@ -101,9 +98,9 @@ class _CustomCall:
         self.forward, self.arguments = functools.partial(forward, **options), _without_tensors(arguments)
 
     def run(self, inputs: list[Tensor], device: str) -> Any:
-        result, residuals = self._evaluated([x.detach() for x in inputs])
+        result, residuals = self._run_forward([x.detach() for x in inputs])
         result = mapped(lambda leaf: as_tensor(leaf, self.name, device), result)
-        residuals = mapped(self._protected, residuals)
+        residuals = mapped(self._protect_residual, residuals)
         if any(map(is_tracked, leaves_of(result))):
             raise TypeError(
                 f"{self.name}: uses a captured tensor that requires gradients; pass that as an argument"
@@ -128,10 +125,10 @@ class _CustomCall:
         )
         primitive.custom = (self.backward,)
         if self.differentiable:
-            plain = [
+            constants = [
                 leaf for leaf in leaves_of((self.arguments, self.forward.keywords)) if leaf is not _TENSOR
             ]
-            primitive.custom += (self.forward.func, *plain)
+            primitive.custom += (self.forward.func, *constants)
         record_result(primitive, joined, held, {})
         pieces = self._pieces(joined)
         return rebuilt(
@@ -139,17 +136,14 @@ class _CustomCall:
             [out if piece is None else piece for out, piece in zip(leaves_of(result), pieces, strict=True)],
         )
 
-    def _evaluated(self, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
+    def _run_forward(self, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
         pair = self.forward(*_with_tensors(self.arguments, inputs))
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise TypeError(f"{self.name}: its forward function must return the pair (result, residuals)")
         return pair
 
-    def _protected(self, leaf: Any) -> Any:
-        """Return a residual in a form that cannot change unnoticed.
-
-        Arrays are copied, as they may view a tensor.
-        """
+    def _protect_residual(self, leaf: Any) -> Any:
+        """Return a residual that cannot change unnoticed. An array is copied, as it may view a tensor."""
         if isinstance(leaf, np.ndarray):
             return Tensor(leaf)
         if not isinstance(leaf, Tensor | int | float | complex | str | slice | list | np.generic | np.dtype):
@@ -173,6 +167,7 @@ class _CustomCall:
         return pieces
 
     def _gradients(self, residuals: Any, g: Tensor, positions: Sequence[int]) -> list[Tensor]:
+        """Call the user's `backward`, and check and convert the gradients at `positions`."""
         given = self.backward(residuals, _with_tensors(self.result, self._pieces(conjugated(g).copy())))
         what = f"{self.name}: the result of its backward function"
         pairs = zip(leaves_of(self.arguments), matching(self.arguments, given, what), strict=True)
@@ -191,23 +186,22 @@ class _CustomCall:
         return gradients
 
     def _differentiable_rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
+        """The rule if `differentiable`. For a higher order it reruns `forward`, to record the residuals."""
         count = len(self.inputs)
         residuals = (
-            self._evaluated(held[:count])[1]
+            self._run_forward(held[:count])[1]
             if is_recording()
             else _with_tensors(self.residuals, held[count:])
         )
         return self._gradients(residuals, g, positions)
 
     def _rule(self, g: Tensor, held: list[Tensor], positions: Sequence[int]) -> list[Tensor]:
-        """The rule if not `differentiable`.
-
-        Its gradients get a node that raises if they are differentiated.
-        """
+        """The rule if not `differentiable`. Its gradients get a node that raises in a backward pass."""
 
         def refuse(g: Tensor) -> Tensor:
             raise NotImplementedError(
-                f"{self.name}: has a first derivative in reverse mode only; see `differentiable` in defvjp"
+                f"{self.name}: its rule gives only a first derivative in reverse mode; for jvp or higher "
+                "orders, write the rule in tensor ops and pass differentiable=True to defvjp"
             )
 
         count = len(self.inputs)

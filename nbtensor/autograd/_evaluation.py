@@ -60,9 +60,9 @@ class Evaluation:
         self._sources, self._roots = [x._node for x in self.inputs], [node_of(out) for out in self.outputs]
         self._walk = _walk_between(self._roots, self._sources)
         self.tracked = self._is_tracked_outside(self._walk, self._roots)
-        # one item with `has_aux`, and otherwise none
-        self.aux = [mapped(self._released, tree) for tree in aux]
-        self._release(list(written.values()))
+        # This has one item with `has_aux`, and otherwise none.
+        self.aux = [mapped(self._detach_aux, tree) for tree in aux]
+        self._detach_written(list(written.values()))
 
     def _is_tracked_outside(self, walk: Walk, roots: Sequence[Node | None]) -> bool:
         """Whether an enclosing transform or backward pass may differentiate the values with these roots."""
@@ -70,7 +70,7 @@ class Evaluation:
         outside = [node for node in feeding if node is not None and node not in walk.edges]
         return self._recording and bool(outside) and _leads_past(outside, _floor(self._sources))
 
-    def _released(self, leaf: Any) -> Any:
+    def _detach_aux(self, leaf: Any) -> Any:
         """Return a leaf of the auxiliary result, detached unless something outside may differentiate it."""
         if not isinstance(leaf, Tensor):
             return leaf
@@ -91,11 +91,11 @@ class Evaluation:
         return max([1, *(math.prod(node.shape) for node in self._walk.edges)])
 
     @property
-    def is_plain(self) -> bool:
+    def is_traceable(self) -> bool:
         """Whether the derivative passes need no graph, and run only the rules of single built-in ops."""
         return not self.tracked and all(x.is_leaf or x.primitive.replays for x in self._walk.edges)  # type: ignore[union-attr]
 
-    def _release(self, written: list[Tensor]) -> None:
+    def _detach_written(self, written: list[Tensor]) -> None:
         """Detach each written tensor that depends only on our stand-ins, or it would link calls together."""
         for x in written:
             nodes = ancestry([x._node] if x._node else [], _floor(self._sources))
@@ -107,6 +107,7 @@ class Evaluation:
                 outer[id(x)] = x
 
     def value(self) -> Any:
+        """Return the function's result, detached unless something outside may differentiate it."""
         return self.over_outputs(
             [self.returned(out if self.tracked else out.detach()) for out in self.outputs]
         )
@@ -114,40 +115,45 @@ class Evaluation:
     def pull_back(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
         """Return the gradient of each input: the VJP. A cotangent of None is zero."""
         seeds = [None if g is None else conjugated(g) for g in cotangents]
-        return [*map(conjugated, self._through(self._walk, self._roots, seeds, self._sources, self.inputs))]
+        return [
+            *map(conjugated, self._backward_pass(self._walk, self._roots, seeds, self._sources, self.inputs))
+        ]
 
     def push_forward(self, tangents: Sequence[Tensor | None]) -> list[Tensor]:
         """Return the tangent of each output: the JVP. The tangents may share memory."""
         if self.has_hooks:
             raise NotImplementedError(
-                f"{self.op}: a hook changes gradients, which forward mode does not have"
+                f"{self.op}: the function registers a gradient hook, which forward mode cannot apply; "
+                "remove the hook, or use vjp"
             )
         tracked = self._wants_graph(tangents)
         if tracing() is None and (observers() or not is_sweep_faster(self._walk)):
             walk, roots, probes = self._transposed
-            return self._through(walk, roots, tangents, probes, self.outputs)
+            return self._backward_pass(walk, roots, tangents, probes, self.outputs)
         with recording(tracked):
-            found = sweep(self._walk, _seeds(self._sources, tangents))
+            tangent_of = sweep(self._walk, _seeds(self._sources, tangents))
         return [
-            found[root] if root in found else zeros_like(out)
+            tangent_of[root] if root in tangent_of else zeros_like(out)
             for root, out in zip(self._roots, self.outputs, strict=True)
         ]
 
     def weights(self, given: Any, for_inputs: bool) -> list[Tensor]:
         """Convert and check the tree `given`: tangents if `for_inputs`, and otherwise cotangents."""
         what = f"{self.op}: the {'tangents' if for_inputs else 'cotangent'}"
-        model, tensors = (self.arguments, self.inputs) if for_inputs else (self._result, self.outputs)
+        template, tensors = (self.arguments, self.inputs) if for_inputs else (self._result, self.outputs)
         weights = []
-        for x, leaf in zip(tensors, matching(model, given, what), strict=True):
+        for x, leaf in zip(tensors, matching(template, given, what), strict=True):
             weights.append(convert(leaf, x.dtype, x.device, None, False, self.op))
             if weights[-1].shape != x.shape:
                 raise ValueError(f"{what} must have shape {x.shape}, not {weights[-1].shape}")
         return weights
 
     def over_inputs(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """Nest `leaves` as the primals are nested."""
         return rebuilt(self.arguments, leaves)
 
     def over_outputs(self, leaves: Sequence[Any]) -> Any:
+        """Nest `leaves` as the result is nested."""
         return rebuilt(self._result, leaves)
 
     def returned(self, x: Tensor) -> Any:
@@ -158,9 +164,13 @@ class Evaluation:
         return (array if array.flags.writeable else np.array(array))[()]
 
     def _stand_in(self, leaf: Any) -> Tensor:
+        """Return a read-only view of a primal, with a node of its own."""
         x = as_tensor(leaf, self.op, dtype=dtypes.complex128 if type(leaf) is complex else dtypes.float64)
         if not dtypes.is_inexact(x.dtype):
-            raise RuntimeError(f"{self.op}: an argument has dtype {x.dtype}, which has no gradients")
+            raise RuntimeError(
+                f"{self.op}: an argument has dtype {x.dtype}, which has no gradients; "
+                "cast it to a float dtype, or let the function capture it"
+            )
         stand_in = x.detach()
         stand_in._array = stand_in._array.view()
         stand_in._array.flags.writeable = False  # the caller's graph would not see a write
@@ -176,8 +186,8 @@ class Evaluation:
         pairs = zip(self.outputs, self._roots, strict=True)
         probes = [ones_like(out, requires_grad=True) if root else None for out, root in pairs]
         with recording(True):
-            found = self._walk.run(_seeds(self._roots, probes), create_graph=True)
-        roots = [node_of(found[source]) if source in found else None for source in self._sources]
+            gradients = self._walk.run(_seeds(self._roots, probes), create_graph=True)
+        roots = [node_of(gradients[source]) if source in gradients else None for source in self._sources]
         nodes = [None if probe is None else probe._node for probe in probes]
         for node in filter(None, nodes):
             node.options = _PROBE
@@ -186,18 +196,20 @@ class Evaluation:
     def _wants_graph(self, weights: Sequence[Tensor | None]) -> bool:
         return is_recording() and (self.tracked or any(w is not None and is_tracked(w) for w in weights))
 
-    def _through(
+    def _backward_pass(
         self,
         walk: Walk,
         roots: Sequence[Node | None],
         weights: Sequence[Tensor | None],
         targets: Sequence[Node | None],
-        models: Sequence[Tensor],
+        templates: Sequence[Tensor],
     ) -> list[Tensor]:
+        """Run a backward pass to `targets`. One that it does not reach gets zeros like its template."""
         tracked = self._wants_graph(weights)
-        found = walk.run(_seeds(roots, weights), create_graph=tracked, skip_zeros=not tracked)
+        gradients = walk.run(_seeds(roots, weights), create_graph=tracked, skip_zeros=not tracked)
         return [
-            found[node] if node in found else zeros_like(x) for node, x in zip(targets, models, strict=True)
+            gradients[node] if node in gradients else zeros_like(x)
+            for node, x in zip(targets, templates, strict=True)
         ]
 
 
@@ -215,6 +227,7 @@ def _leads_past(nodes: Sequence[Node], floor: int) -> bool:
 
 
 def _floor(nodes: Sequence[Node | None]) -> int:
+    """Return the number of the oldest of `nodes`. No node before that can depend on them."""
     return min((node.number for node in nodes if node), default=0)
 
 

@@ -14,7 +14,7 @@ from nbtensor._reverse.backward import tracked_node
 from nbtensor._tensor import Tensor
 
 BOX, GAP = (132, 38), (20, 24)  # width and height, in pixels
-LABEL_LENGTH = 19
+LABEL_LENGTH = 19  # characters that fit in a box
 
 
 def leaves(output: Tensor, /) -> list[Tensor]:
@@ -112,8 +112,8 @@ def _box(node: Node, label: str, x: float, y: float, cut: bool) -> str:
     return (
         f'<rect x="{x - BOX[0] / 2}" y="{y - BOX[1] / 2}" width="{BOX[0]}" height="{BOX[1]}" rx="6" '
         f'stroke="#556" stroke-dasharray="{4 if cut else 0}" fill="{fill}"/>'
-        f'<text x="{x}" y="{y - 3}" font-weight="bold">{_shortened(label)}</text>'
-        f'<text x="{x}" y="{y + 12}" font-size="10">{_shortened(kind)}</text>'
+        f'<text x="{x}" y="{y - 3}" font-weight="bold">{_shorten(label)}</text>'
+        f'<text x="{x}" y="{y + 12}" font-size="10">{_shorten(kind)}</text>'
     )
 
 
@@ -138,5 +138,5 @@ def _depths(nodes: list[Node]) -> dict[Node, int]:
     return depths
 
 
-def _shortened(label: str) -> str:
+def _shorten(label: str) -> str:
     return html.escape(label if len(label) <= LABEL_LENGTH else label[: LABEL_LENGTH - 1] + "…")

@@ -1,5 +1,4 @@
-"""Forward mode: one sweep over the recorded graph, from the inputs to the outputs, gives each node its
-tangent.
+"""Forward mode: one sweep over the recorded graph, from its inputs on, gives each node its tangent.
 
 Most ops need no JVP rule. An elementwise op's Jacobian is diagonal, so its VJP rule works on a tangent just
 as on a cotangent, and a view is its own derivative. Any other VJP rule is linear in its cotangent, so
@@ -55,21 +54,21 @@ def sweep(walk: Walk, tangents: dict[Node, Any]) -> dict[Node, Any]:
         if not given:
             continue
         if node.is_result:
-            found = given[0][node.options["position"]]
+            tangent = given[0][node.options["position"]]
         elif node.primitive.view:
             is_dense = is_eager or given[0]._array.flags.c_contiguous
-            found = apply(node.primitive, given[0] if is_dense else given[0].copy(), **node.options)
+            tangent = apply(node.primitive, given[0] if is_dense else given[0].copy(), **node.options)
         elif "loop" in node.options:
-            found = _elementwise(node, given, cache, is_eager)
+            tangent = _elementwise(node, given, cache, is_eager)
         elif node.primitive.tangent:
-            found = _by_own_rule(node, positions, given, cache)
+            tangent = _by_own_rule(node, positions, given, cache)
         else:
-            found = _transposed(node, given, result_nodes.get(node))
-        tangents[node] = found if found is None or type(found) is list else _fitted(found, node)
+            tangent = _by_transposing(node, given, result_nodes.get(node))
+        tangents[node] = tangent if tangent is None or type(tangent) is list else _cast_like(tangent, node)
     return {node: x for node, x in tangents.items() if x is not None}
 
 
-def _fitted(x: Tensor, node: Node) -> Tensor:
+def _cast_like(x: Tensor, node: Node) -> Tensor:
     """Cast and broadcast a tangent to the dtype, device and shape of `node`."""
     x = x.real if x.dtype.kind == "c" != node.dtype.kind else x
     x = x if (x.dtype, x.device) == (node.dtype, node.device) else x.astype(node.dtype).to(node.device)
@@ -77,25 +76,23 @@ def _fitted(x: Tensor, node: Node) -> Tensor:
 
 
 def _elementwise(node: Node, given: dict[int, Tensor], cache: dict[Any, Any], is_eager: bool) -> Tensor:
+    """Return the tangent of an elementwise op: the sum of each input's VJP rule, applied to its tangent."""
     parts = []
     for position, x in given.items():
         if x.dtype.kind == "c" != node.dtype.kind:  # as for abs, whose tangent is the real part of this
             parts += node.pull_back([position], x, is_recording(), cache)
         elif is_eager:
-            parts.append(apply_fused_rule(node, position, _fitted(x, node), cache))
+            parts.append(apply_fused_rule(node, position, _cast_like(x, node), cache))
         else:
-            parts += node.pull_back([position], _fitted(x, node), is_recording(), cache)
-    first, *others = (_fitted(part, node) for part in parts)
+            parts += node.pull_back([position], _cast_like(x, node), is_recording(), cache)
+    first, *others = (_cast_like(part, node) for part in parts)
     return sum(others, first)
 
 
 def _by_own_rule(
     node: Any, positions: tuple[int, ...], given: dict[int, Tensor], cache: dict[Any, Any]
 ) -> Any:
-    """Apply the primitive's `tangent` rule.
-
-    Missing tangents become zeros, so one kernel serves every pass.
-    """
+    """Apply the primitive's `tangent` rule. Missing tangents become zeros, so one kernel serves all."""
     parents = {k: node.parents[k] for k in positions}
     given = {
         k: given[k] if k in given else zeros(x.shape, x.dtype, device=x.device) for k, x in parents.items()
@@ -111,18 +108,18 @@ def _by_own_rule(
 
 def _result_nodes_in(walk: Walk) -> dict[Any, list[Node]]:
     """Return, for each op with several results, the nodes of its individual results."""
-    found: dict[Any, list[Node]] = {}
+    by_op: dict[Any, list[Node]] = {}
     for node in (node for node in walk.edges if node.is_result):
-        found.setdefault(node.parents[0], []).append(node)
-    return found
+        by_op.setdefault(node.parents[0], []).append(node)
+    return by_op
 
 
-def _transposed(node: Node, given: dict[int, Tensor], result_nodes: Sequence[Node] | None) -> Any:
+def _by_transposing(node: Node, given: dict[int, Tensor], result_nodes: Sequence[Node] | None) -> Any:
     """Return the node's tangent, by differentiating its VJP rule with respect to a dummy cotangent.
 
     This works on a copy of the node with new parents, so that no path through the real graph connects them.
     """
-    links = {k: _linked(node.parents[k]) for k in given}
+    links = {k: _link_node(node.parents[k]) for k in given}
     clone = copy.copy(node)
     clone.number, clone.parents = (
         next_number(),
@@ -140,16 +137,19 @@ def _transposed(node: Node, given: dict[int, Tensor], result_nodes: Sequence[Nod
         if link in pulled and (root := node_of(pulled[link])) is not None:
             seeds[root] = seeds[root] + given[k] if root in seeds else given[k]
     targets: list[Any] = [probe._node for probe in probes]
-    found = Walk(ancestry([*seeds], targets[0].number), set(targets)).run(seeds, create_graph=is_recording())
+    tangents = Walk(ancestry([*seeds], targets[0].number), set(targets)).run(
+        seeds, create_graph=is_recording()
+    )
     if result_nodes is None:
-        return found.get(targets[0])
+        return tangents.get(targets[0])
     parts: list[Any] = [None] * result_nodes[0].options["total"]
     for result, target in zip(result_nodes, targets, strict=True):
-        parts[result.options["position"]] = found.get(target)
+        parts[result.options["position"]] = tangents.get(target)
     return parts
 
 
-def _linked(parent: Any) -> Node:
+def _link_node(parent: Any) -> Node:
+    """Return a new identity node on top of `parent`."""
     node = Node(empty(parent.shape, parent.dtype, device=parent.device), LINK, [parent], {})
     node.rules = LINK.rules
     return node

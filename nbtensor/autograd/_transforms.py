@@ -42,8 +42,8 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     Tensor(12.)
     """
 
-    def finish(evaluation: Evaluation, arranged: Function) -> Any:
-        return evaluation.with_aux(_gradient(evaluation, arranged))
+    def finish(evaluation: Evaluation, unflatten: Function) -> Any:
+        return evaluation.with_aux(_gradient(evaluation, unflatten))
 
     return transformed(f, argnums, has_aux, "grad", finish)
 
@@ -59,8 +59,8 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     (np.float64(5.0), array([2., 4.]))
     """
 
-    def finish(evaluation: Evaluation, arranged: Function) -> Any:
-        return evaluation.with_aux(evaluation.value()), _gradient(evaluation, arranged)
+    def finish(evaluation: Evaluation, unflatten: Function) -> Any:
+        return evaluation.with_aux(evaluation.value()), _gradient(evaluation, unflatten)
 
     return transformed(f, argnums, has_aux, "value_and_grad", finish)
 
@@ -98,7 +98,10 @@ def jvp(
     (Tensor([1., 4.]), Tensor([2., 2.]))
     """
     if not isinstance(primals, tuple | list):
-        raise TypeError("jvp: primals must be a tuple of the function's arguments, such as (x,)")
+        raise TypeError(
+            "jvp: primals must be a tuple of the function's arguments, such as (x,), "
+            f"not {type(primals).__name__}"
+        )
     evaluation = Evaluation(f, primals, "jvp", has_aux)
     output_tangents = evaluation.push_forward(evaluation.weights(tangents, for_inputs=True))
     return (
@@ -111,9 +114,9 @@ def jvp(
 def transformed(
     f: Function, argnums: Argnums, has_aux: bool, op: str, finish: Callable[[Evaluation, Function], Any]
 ) -> Function:
-    """Return the function that evaluates `f`, and then returns `finish(evaluation, arranged)`.
+    """Return the function that evaluates `f`, and then returns `finish(evaluation, unflatten)`.
 
-    `arranged` nests one value for each input leaf in the structure of the arguments that `argnums` names.
+    `unflatten` nests one value for each input leaf in the structure of the arguments that `argnums` names.
     """
     if not callable(f):
         raise TypeError(
@@ -126,24 +129,25 @@ def transformed(
         places = [k % len(arguments) for k in numbers if -len(arguments) <= k < len(arguments)]
         if len(set(places)) < len(numbers):
             raise TypeError(
-                f"{op}: argnums={argnums} must name distinct ones of {len(arguments)} positional arguments"
+                f"{op}: argnums={argnums} must name distinct positional arguments, "
+                f"and the call has {len(arguments)}"
             )
 
         def chosen(*primals: Any) -> Any:
             given = dict(zip(places, primals, strict=True))
             return f(*[given.get(k, argument) for k, argument in enumerate(arguments)], **options)
 
-        def arranged(values: Sequence[Tensor]) -> Any:
+        def unflatten(values: Sequence[Tensor]) -> Any:
             trees = evaluation.over_inputs([*map(evaluation.returned, values)])
             return trees if several else trees[0]
 
         evaluation = Evaluation(chosen, [arguments[k] for k in places], op, has_aux)
-        return finish(evaluation, arranged)
+        return finish(evaluation, unflatten)
 
     return function
 
 
-def _gradient(evaluation: Evaluation, arranged: Function) -> Any:
+def _gradient(evaluation: Evaluation, unflatten: Function) -> Any:
     if len(evaluation.outputs) != 1 or evaluation.outputs[0].size != 1:
         listed = " and ".join(str(out.shape) for out in evaluation.outputs)
         raise RuntimeError(
@@ -152,7 +156,7 @@ def _gradient(evaluation: Evaluation, arranged: Function) -> Any:
     (out,) = evaluation.outputs
     if not dtypes.is_float(out.dtype):
         raise RuntimeError(f"{evaluation.op}: the result must be a real float, not {out.dtype}")
-    return arranged(evaluation.pull_back([ones_like(out)]))
+    return unflatten(evaluation.pull_back([ones_like(out)]))
 
 
 old_names.forward(globals(), {"_control.jacobians": ("hessian", "jacobian")})

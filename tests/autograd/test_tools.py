@@ -9,7 +9,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor.autograd import checkpoint, detect_anomaly, draw, gradcheck, leaves
-from nbtensor.autograd._checkpoint import _Tape
+from nbtensor.autograd._checkpoint import _CheckpointTape
 from tests.checks import assert_close, assert_same, tracked
 
 
@@ -247,8 +247,8 @@ def test_a_checkpoints_views_do_not_follow_later_writes():
 
 
 def test_checkpoints_replay_each_op_once_when_nested_and_write_in_place(monkeypatch):
-    replays, replay, step = [], _Tape.replay, checkpoint(lambda x: nbt.sin(2 * x))
-    monkeypatch.setattr(_Tape, "replay", lambda tape: replays.append(tape) or replay(tape))
+    replays, replay, step = [], _CheckpointTape.replay, checkpoint(lambda x: nbt.sin(2 * x))
+    monkeypatch.setattr(_CheckpointTape, "replay", lambda tape: replays.append(tape) or replay(tape))
 
     def loop(start):
         y = nbt.zeros((101, 500))

@@ -64,8 +64,8 @@ def test_a_python_number_takes_the_dtype_that_the_body_gives_it(loop):
     [
         (lambda: nbt.scan(max, 0, {"a": ONES, "b": ONES[1:]}), ValueError, r"3 steps, but xs\['b'\] gives 2"),
         (lambda: nbt.scan(max, 0, ONES, 4), ValueError, "length gives 4 steps, but xs gives 3"),
-        (lambda: nbt.scan(max, 0), ValueError, "give xs or a length"),
-        (lambda: nbt.scan(max, 0, length=-1), ValueError, "cannot be -1"),
+        (lambda: nbt.scan(max, 0), ValueError, "pass xs or length"),
+        (lambda: nbt.scan(max, 0, length=-1), ValueError, "0 or more, not -1"),
         (lambda: nbt.scan(max, 0, ONES[0]), ValueError, "xs has no axis"),
         (lambda: nbt.scan(lambda c, x: c, 0, ONES), TypeError, r"must return the pair \(carry, y\)"),
         (lambda: nbt.scan(None, 0, ONES), TypeError, "f must be a function"),

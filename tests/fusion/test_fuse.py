@@ -311,6 +311,15 @@ def test_threads_and_pickles():
             assert_same(found, density(x, y)[k % 4 :])
 
 
+def test_an_explanation_from_the_first_release_loads():
+    explanation = pickle.loads(
+        b"\x80\x02cnbtensor._fusion.explanation\nExplanation\n]cnbtensor._fusion.explanation\nStep\n"
+        b"X\x03\x00\x00\x00exp\x85K\x02\x85N\x87\x81a\x85\x81."
+    )
+    assert repr(explanation) == "exp to (2,)"
+    assert explanation == nbt.explain(nbt.exp, nbt.ones(2))._replace(reasons=())
+
+
 def test_setting_an_attribute_freezes_no_other():
     class Scaled(nbt.nn.Module):
         scale = 2.0
