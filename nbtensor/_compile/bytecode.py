@@ -16,7 +16,7 @@ _IGNORED_OPCODES = {
 }  # fmt: skip
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
-_FIELD = re.compile(r"\{\w*\.\w")  # a format field such as "{0.name}", which reads an attribute
+_FIELD = re.compile(r"\{\w*(\[\w*\])*\.\w")  # a format field such as "{0.name}" or "{0[1].name}"
 _CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")  # "%s", "%r" or "%a", which calls `str` or `repr`
 _LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
 
@@ -63,7 +63,7 @@ def usage_of(code: CodeType, file: str) -> NameUsage:
                 attributes.add(argument)
             elif name == "IMPORT_NAME":
                 imports.append(argument)
-            elif name == "LOAD_CONST" and type(argument) is str and _FIELD.search(argument):
+            elif name == "LOAD_CONST" and formats_attributes(argument):
                 attributes.add("__getattribute__")
             elif name.startswith(("FORMAT_", "CONVERT_")) or (
                 name == "LOAD_CONST" and _is_percent_format(argument)
@@ -86,6 +86,11 @@ def usage_of(code: CodeType, file: str) -> NameUsage:
 def names_in(code: CodeType) -> set[str]:
     """Return the attribute and global names in `code` together, which is far faster than `usage_of`."""
     return {name for part in _nested_code(code) for name in part.co_names}
+
+
+def formats_attributes(value: object) -> bool:
+    """Whether `value` is a string whose `format` method would read an attribute of an argument."""
+    return type(value) is str and _FIELD.search(value) is not None
 
 
 def _is_percent_format(constant: object) -> bool:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import builtins
 import collections
 import enum
+import operator
 import sys
 import types
 from collections.abc import Iterable, Sequence
@@ -22,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import Array
+from nbtensor._compile.bytecode import formats_attributes
 from nbtensor._compile.code_analysis import CodeAnalysis, Origin
 from nbtensor._compile.guard_code import GuardCode
 from nbtensor._compile.introspection import (
@@ -89,6 +91,7 @@ class Guards(GuardCode):
         self.escaped: Origin | None = None  # the path to an abstract tensor that the function stored, if any
         # Each visited module's id, and the names that were followed in it.
         self._modules: set[tuple[object, ...]] = set()
+        self._members: set[int] = set()  # the ids of the visited members of enums
         self._alive: list[Any] = []  # the visited objects, so that their ids stay unique
         self._namespace: Any = None  # the last `SimpleNamespace` that is used as a whole
         self._reached: set[int] = set()  # the ids of the visited dicts and lists
@@ -118,6 +121,8 @@ class Guards(GuardCode):
         kind = type(value)
         if self.obstacle is not None:
             return None
+        if kind is operator.attrgetter or (formats_attributes(value) and self.analysis.formats):
+            self.analysis.globals.add("getattr")  # it reads attributes that no bytecode names
         if is_immutable(value) or value is MISSING:
             return self._equal(source, value, origin)
         if issubclass(kind, types.ModuleType):
@@ -127,7 +132,7 @@ class Guards(GuardCode):
             self._require(source, value, origin)
             return self._class(value, origin, self.analysis.attributes_taken_from(origin) is None)
         if issubclass(kind, enum.Enum):
-            self._class(kind, origin, False)
+            self._enum_member(value, origin)
         if self._is_trusted(value, origin):
             return self._require(source, value, origin)
         if issubclass(kind, dict | list):
@@ -358,6 +363,18 @@ class Guards(GuardCode):
             ]
             self._entries(scope, attributes, dict.fromkeys([*implicit, *self._readable(attributes)]), origin)
         return None
+
+    def _enum_member(self, member: enum.Enum, origin: Origin) -> None:
+        """Guard a member's class, the attributes that the user gave it, and its value if that can change."""
+        if id(member) in self._members:
+            return
+        self._members.add(id(member))
+        self._class(type(member), origin, False)
+        attributes = vars(member)
+        names = [name for name in self._readable(attributes) if not name[0] == name[-1] == "_"]
+        if not (self.analysis.attributes.isdisjoint(("value", "_value_")) or is_immutable(member._value_)):
+            names.append("_value_")
+        self._entries(self.constant(attributes), attributes, names, origin)
 
     def _class(self, kind: type, origin: Origin, is_called: bool) -> None:
         """Guard the attributes of `kind` and its bases. Constructors count only if the class `is_called`."""

@@ -1,8 +1,10 @@
 """A replay is never stale: what a fused function reads is checked, or else it runs eagerly and says why."""
 
 import dataclasses
+import enum
 import importlib
 import math
+import operator
 import sys
 import time
 import types
@@ -286,6 +288,34 @@ def test_an_attribute_that_only_formatting_reads_is_guarded(kind, text):
     before = function(T(1.0)).item()
     settings.method = "abcd"
     assert function(T(1.0)).item() == before + 2
+
+
+GET_METHOD, TEMPLATE = operator.attrgetter("method"), "{0.method}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [GET_METHOD, lambda s: TEMPLATE.format(s), lambda s: "{0[0].method}".format([s])],  # noqa: UP030, UP032
+)
+def test_an_attribute_that_only_a_string_names_is_guarded(text):
+    settings = Settings(method="ab")
+    function = nbt.fuse(lambda x: x * len(text(settings)), strict=True)
+    assert function(T(1.0)).item() == replayed(function, T(1.0)).item() == 2
+    settings.method = "abcd"
+    assert function(T(1.0)).item() == 4
+
+
+def test_what_a_member_of_an_enum_holds_is_guarded():
+    class Mode(enum.Enum):
+        FAST = [2.0]  # noqa: RUF012
+
+    Mode.FAST.gain, Mode.FAST.following = 1.0, Mode.FAST
+    function = nbt.fuse(lambda x: x * Mode.FAST.following.gain * Mode.FAST.value[0], strict=True)
+    assert function(T(1.0)).item() == replayed(function, T(1.0)).item() == 2
+    Mode.FAST.gain = 5.0
+    assert function(T(1.0)).item() == 10
+    Mode.FAST.value[0] = 3.0
+    assert function(T(1.0)).item() == 15
 
 
 def test_an_attribute_that_only_a_comparison_reads_is_guarded():
