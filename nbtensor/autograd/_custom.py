@@ -200,7 +200,7 @@ class _CustomCall:
 
         def refuse(g: Tensor) -> Tensor:
             raise NotImplementedError(
-                f"{self.name}: its rule gives only a first derivative in reverse mode; for jvp or higher "
+                f"{self.name}: has a first derivative in reverse mode only; for jvp or higher "
                 "orders, write the rule in tensor ops and pass differentiable=True to defvjp"
             )
 
