@@ -1,5 +1,4 @@
-"""Making a graph callable: its kernels are compiled, its buffers placed, and a function generated to run
-them.
+"""Making a graph callable: compiling its kernels, placing its buffers, and generating a function to run them.
 
 All the kernels between two calls of Python are one call of the native executor. Intermediates live in a
 frame, a block of memory that each running call has to itself. Results are new arrays.
@@ -17,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor._base.critical_sections import no_fork
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.devices import CPU, is_cuda
 from nbtensor._base.dtypes import Array, DType, uint8
@@ -26,25 +24,34 @@ from nbtensor._compile.arena import ALIGNMENT, GPU_ALIGNMENT, plan_offsets
 from nbtensor._compile.commands import (
     ArrayOperand,
     Check,
-    Command,
-    Commands,
-    InPython,
+    CommandList,
     Jump,
-    Native,
+    NativeCall,
+    PythonCall,
+    SymbolicCommand,
     Undo,
     operand_of,
 )
+from nbtensor._compile.program_scope import SCOPE
 from nbtensor._compile.schedule import InputUpdate, Schedule
 from nbtensor._core import targets
 from nbtensor._graph import loops
-from nbtensor._graph.abstract import InputSource, vector_of, viewed
+from nbtensor._graph.abstract import InputSource
 from nbtensor._graph.builder import Builder
+from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Kind, Symbol, listing
-from nbtensor._kernels import cpu, cuda
+from nbtensor._kernels import cpu
 from nbtensor._kernels.scalar.nest import Launch, Memory
-from nbtensor._runtime import blas_threads, buffer_pool, executor
+from nbtensor._runtime import buffer_pool, executor
 from nbtensor._runtime.cuda.discovery import gpu_for
 from nbtensor._runtime.cuda.intrinsics import VECTOR_BYTES
+
+
+def sources_and_updates(trace: TraceState) -> tuple[list[InputSource], list[InputUpdate]]:
+    """Return the inputs of a trace, and its writes to them, as `CompiledProgram` takes them."""
+    pairs = [(buffer.source, buffer.value) for buffer in trace.sources.buffers.values() if buffer.source]
+    updates = [InputUpdate(x.symbol, x.window, value) for x, value in pairs if x.is_written]
+    return [x for x, _ in pairs], updates
 
 
 class CompiledProgram:
@@ -60,19 +67,19 @@ class CompiledProgram:
         results: Sequence[Symbol],
         updates: Sequence[InputUpdate],
     ) -> None:
-        graph, found = loops.pruned(graph, [*results, *(x.value for x in updates)])
-        updates = [x._replace(value=value) for x, value in zip(updates, found[len(results) :], strict=True)]
-        schedule = Schedule(graph, found[: len(results)], updates)
+        graph, roots = loops.prune(graph, [*results, *(x.value for x in updates)])
+        updates = [x._replace(value=value) for x, value in zip(updates, roots[len(results) :], strict=True)]
+        schedule = Schedule(graph, roots[: len(results)], updates)
         self.inputs = [k for k, x in enumerate(sources) if x.symbol in schedule.memories]
         self._sources = [sources[k] for k in self.inputs]
-        ops = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
-        self.elements_per_op = sum(ops) // max(1, len(ops))
-        self._schedule, self._scope = schedule, dict(_SCOPE)
+        sizes = [x.size for x in schedule.symbols if x.kind is not Kind.VIEW]
+        self.elements_per_op = sum(sizes) // max(1, len(sizes))
+        self._schedule, self._scope = schedule, dict(SCOPE)
         # For each memory, the variable of the array that holds it, and its offset there in bytes.
         self._locations: dict[Memory, tuple[str, int]] = {}
         self._slots = {"frame": executor.FRAME_SLOT}  # where the executor finds the address of each variable
         self._written = {schedule.memories[x.symbol] for x in updates}
-        self._commands = Commands(schedule, [schedule.memories[x.symbol] for x in self._sources])
+        self._commands = CommandList(schedule, [schedule.memories[x.symbol] for x in self._sources])
         self.steps = self._commands.steps
         self.listing = functools.partial(listing, schedule.symbols, schedule.results)
         self._undos: list[Undo] = []
@@ -81,30 +88,30 @@ class CompiledProgram:
         self._uses: dict[int, list[Memory]] = {}  # the memories of each command, by its id
         self._addresses: dict[Memory, tuple[int, int]] = {}
         for command in self._commands.commands:
-            self._uses[id(command)] = self._commands.all_resolved(command.memories())
+            self._uses[id(command)] = self._commands.resolve_all(command.memories())
             if isinstance(command, Undo):
                 self._undos.append(command)
-            elif not isinstance(command, Native):
+            elif not isinstance(command, NativeCall):
                 self._undo_counts[id(command)] = len(self._undos)
         self.run = self._function([x for x in self._commands.commands if not isinstance(x, Undo)])
         del self._sources, self._schedule, self._commands, self._locations, self._written
         del self._undos, self._undo_counts, self._uses, self._addresses
 
-    def _used_by(self, command: Command) -> list[Memory]:
+    def _used_by(self, command: SymbolicCommand) -> list[Memory]:
         return self._uses[id(command)]
 
     def _constant(self, value: Any) -> str:
         self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
-    def _function(self, commands: list[Command]) -> Callable[..., tuple[Array, ...]]:
+    def _function(self, commands: list[SymbolicCommand]) -> Callable[..., tuple[Array, ...]]:
         """Generate and compile the source of `run`."""
         schedule, locations = self._schedule, self._locations
         memories, uses = schedule.memories, [*map(self._used_by, commands)]
         uses.append([memory for undo in self._undos for memory in self._used_by(undo)])
         for k, source in enumerate(self._sources):
             locations[memories[source.symbol]] = f"a{k}", -source.window.offset * source.symbol.dtype.itemsize
-        made = [x.memory for step in commands if isinstance(step, InPython) for x in step.results.values()]
+        made = [x.memory for step in commands if isinstance(step, PythonCall) for x in step.results.values()]
         locations |= {memory: (f"r{k}", 0) for k, memory in enumerate(made)}
         lines = []
         for k, x in enumerate(schedule.results):
@@ -118,12 +125,13 @@ class CompiledProgram:
         last_uses = {
             locations[memory][0]: k for k, used in enumerate(uses if made else ()) for memory in used
         }
-        native: list[Command] = []
+        native: list[SymbolicCommand] = []
         for k, command in enumerate(commands):
-            if not isinstance(command, InPython):
+            if not isinstance(command, PythonCall):
                 native.append(command)
                 continue
-            lines += self._native(native) + self._undoing(command, self._in_python(command))
+            lines += self._native(native) + self._with_undo(command, self._in_python(command))
+            # Free the results of Python calls after their last uses.
             for finished in (*native, command):
                 names = {locations[memory][0] for memory in self._used_by(finished)}
                 lines += [
@@ -155,20 +163,20 @@ class CompiledProgram:
     def _realignment(self) -> tuple[list[str], list[str]]:
         """Return the lines that replace each misaligned GPU input with a copy, and that copy it back."""
         first, last = [], []
+        aligned = {*map(self._commands.resolve, self._commands.aligned)}
         for k, source in enumerate(self._sources):
-            if (memory := self._schedule.memories[source.symbol]) in map(
-                self._commands.resolved, self._commands.aligned
-            ):
+            if (memory := self._schedule.memories[source.symbol]) in aligned:
                 window = self._constant(source.window)
                 first += [
                     f"if (given{k} := a{k}).address + {self._locations[memory][1]} & {VECTOR_BYTES - 1}:",
-                    f"    a{k} = viewed(duplicate(vector_of(a{k})), {window}, a{k}.dtype)",
+                    f"    a{k} = view_through(duplicate(vector_of(a{k})), {window}, a{k}.dtype)",
                 ]
                 if memory in self._written:
                     last += [f"if a{k} is not given{k}:", f"    cuda.elementwise.assign(given{k}, a{k})"]
         return first, last
 
     def _allocation(self, shape: Shape, dtype: DType, device: str) -> str:
+        """Return source that allocates an array."""
         if is_cuda(device):
             return f"empty_on({shape}, {self._constant(dtype)}, {device!r})"
         is_small = np.prod(shape) * dtype.itemsize < buffer_pool.POOLED_BYTES and cpu.tuning.cache_bytes()
@@ -191,10 +199,7 @@ class CompiledProgram:
             )
 
     def _place_intermediates(self, uses: list[list[Memory]]) -> tuple[list[str], list[str]]:
-        """Plan a frame for each device.
-
-        Returns the lines that acquire the frames, and those that release them.
-        """
+        """Plan a frame for each device, and return the lines that acquire and that release the frames."""
         unplaced = [[memory for memory in used if memory not in self._locations] for used in uses]
         devices = dict.fromkeys([CPU, *(x.device for used in unplaced for x in used)])
         slots = executor.FREE_SLOTS + len({name for name, _ in self._locations.values()}) + len(devices)
@@ -222,18 +227,18 @@ class CompiledProgram:
 
     def _array(self, x: ArrayOperand) -> str:
         """Return source for `x` as an array."""
-        window, (name, offset) = x.window, self._locations[self._commands.resolved(x.memory)]
+        window, (name, offset) = x.window, self._locations[self._commands.resolve(x.memory)]
         if name[0] == "a":
             source = self._sources[int(name[1:])]
             if (window.plain(), x.dtype) == (source.window.plain(), source.symbol.dtype):
                 return name
             name, offset = f"vector_of({name})", 0
         window = window._replace(offset=window.offset + offset // x.dtype.itemsize)
-        return f"viewed({name}, {self._constant(window)}, {self._constant(x.dtype)})"
+        return f"view_through({name}, {self._constant(window)}, {self._constant(x.dtype)})"
 
     def _address(self, memory: Memory) -> tuple[int, int]:
         """Return the address of `memory` as an executor's slot, and an offset in bytes."""
-        name, start = self._locations[self._commands.resolved(memory)]
+        name, start = self._locations[self._commands.resolve(memory)]
         self._addresses[memory] = address = self._slot(name), start
         return address
 
@@ -255,21 +260,23 @@ class CompiledProgram:
 
     # Steps
 
-    def _native(self, commands: list[Command]) -> list[str]:
+    def _native(self, commands: list[SymbolicCommand]) -> list[str]:
         """Return the lines that run `commands`: one executor call, and another at each change of GPU."""
         lines, start, device = list[str](), 0, CPU
         for k, command in enumerate(commands):
             if command.device != device and is_cuda(command.device):
                 if is_cuda(device):
-                    if sum(-1 if x.distance < 0 else 1 for x in commands[:k] if isinstance(x, Jump)):
+                    jumps = [x for x in commands[:k] if isinstance(x, Jump)]
+                    if sum(-1 if x.distance < 0 else 1 for x in jumps):  # a loop has begun, and not ended
                         raise NotImplementedError(
-                            f"a compiled loop cannot work on both {device} and {command.device}"
+                            f"a compiled loop cannot work on both {device} and {command.device}; "
+                            "move its tensors to one GPU"
                         )
                     lines, start = lines + self._execution(commands[start:k], device), k
                 device = command.device
         return lines + self._execution(commands[start:], device) if commands else []
 
-    def _execution(self, commands: list[Command], device: str) -> list[str]:
+    def _execution(self, commands: list[SymbolicCommand], device: str) -> list[str]:
         """Return the lines for one call of the executor.
 
         The executor returns the number of a check that fails. Python then handles that check, and resumes
@@ -277,7 +284,7 @@ class CompiledProgram:
         """
         table, handlers, resumptions = [], list[str](), {}
         for number, command in enumerate(commands, 1):
-            if isinstance(command, Native):
+            if isinstance(command, NativeCall):
                 function, words = cpu.nest.compiled(command.launch.source), self._words(command.launch)
                 table.append(executor.Command(function, words, *command.launch[2:]))
             elif isinstance(command, Jump):
@@ -286,12 +293,13 @@ class CompiledProgram:
                 table.append(executor.Command(kind, words))
             elif isinstance(command, Check):
                 table.append(executor.Command(executor.CHECK, self._address(command.flag)))
-                handler = self._undoing(command, [self._check_handler(command)])
+                handler = self._with_undo(command, [self._check_handler(command)])
                 handlers += [f"    if failed == {number}:", *(f"        {line}" for line in handler)]
                 resumptions[number] = number + command.skips
         used = dict.fromkeys(itertools.chain(*map(self._used_by, commands)))
         on_gpu = {self._locations[x][0]: is_cuda(x.device) for x in used}
         on_gpu.pop("frame", None)
+        # A negative slot is passed an address, and any other an array.
         slots = [self._slot(name) * (-1 if on_gpu[name] else 1) for name in on_gpu]
         arrays = [f"{name}.address" if on_gpu[name] else name for name in on_gpu]
         runner = functools.cache(lambda failed: executor.runner(slots, table, resumptions.get(failed, 0)))
@@ -318,7 +326,7 @@ class CompiledProgram:
         calls = "".join(f"({self._call(undo)}), " for undo in self._undos)
         return [f"undo = lambda count: call_in_reverse([{calls}][:count])"] if calls else []
 
-    def _undoing(self, command: Command, lines: list[str]) -> list[str]:
+    def _with_undo(self, command: SymbolicCommand, lines: list[str]) -> list[str]:
         """Wrap the `lines` of `command` so that an error reverts the writes to the caller's memory."""
         if not (count := self._undo_counts[id(command)]):
             return lines
@@ -336,7 +344,8 @@ class CompiledProgram:
             return f"report({call})"
         return f"redo({{{', '.join(f'{k}: {self._array(x)}' for k, x in check.results.items())}}}, {call})"
 
-    def _in_python(self, command: InPython) -> list[str]:
+    def _in_python(self, command: PythonCall) -> list[str]:
+        """Return the lines that call the command's function, and give each of its results a variable."""
         lines = [
             f"found = {self._constant(command.function)}({', '.join(map(self._array, command.operands))})"
         ]
@@ -344,66 +353,3 @@ class CompiledProgram:
             kind = self._constant((command.name, x.window.shape, x.dtype))
             lines.append(f"{self._locations[x.memory][0]} = checked_result(found, {k}, *{kind})")
         return [*lines, "found = None"]
-
-
-def _aligned(size: int) -> Array:
-    memory = np.empty(size + ALIGNMENT, uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :]
-
-
-def _large(shape: Shape, dtype: DType) -> Array:
-    """Allocate an array that is aligned to a cache line, as the pool's blocks are."""
-    if (size := int(np.prod(shape)) * dtype.itemsize) < buffer_pool.POOLED_BYTES:
-        return _aligned(size)[:size].view(dtype).reshape(shape)
-    return buffer_pool.empty(shape, dtype)
-
-
-def _with_blas(run: Callable[..., int], frame: Array, *arrays: Array) -> int:
-    with no_fork():
-        return blas_threads.with_one_thread(lambda threads: run(frame, executor.control(threads), *arrays))
-
-
-def _report(function: Callable[..., Any], *arrays: Array) -> None:
-    """Call a failed check's function, which should raise."""
-    function(*arrays)
-    raise RuntimeError("fuse: a tensor changed while it was being checked")
-
-
-def _call_in_reverse(calls: Sequence[Sequence[Any]]) -> None:
-    for function, *arrays in reversed(calls):
-        function(*arrays)
-
-
-def _redo(results: dict[int, Array], function: Callable[..., Any], *arrays: Array) -> None:
-    """Run an op in Python, and copy what it returns into the program's own `results`."""
-    found = function(*arrays)
-    for number, target in results.items():
-        source = _checked_result(found, number, "a step", target.shape, target.dtype)
-        targets.kernel_package(target.device).elementwise.assign(target, source)
-
-
-def _checked_result(found: Any, number: int, name: str, shape: Shape, dtype: DType) -> Array:
-    """Return result `number` of a call as a dense array. Kernels trust its shape and dtype, so check them."""
-    array = found[number] if isinstance(found, tuple | list) else found
-    if (array.shape, array.dtype) != (shape, dtype):
-        raise RuntimeError(f"fuse: {name} gave {array.dtype} of shape {array.shape}, not {dtype} of {shape}")
-    return array if array.flags.c_contiguous and array.flags.writeable else targets.duplicate(array)
-
-
-_SCOPE: dict[str, Any] = {
-    "SERIAL": executor.SERIAL,
-    "aligned": _aligned,
-    "call_in_reverse": _call_in_reverse,
-    "checked_result": _checked_result,
-    "control": executor.control,
-    "cuda": cuda,
-    "duplicate": targets.duplicate,
-    "empty_on": targets.empty,
-    "large": _large,
-    "redo": _redo,
-    "report": _report,
-    "small": np.empty,
-    "vector_of": vector_of,
-    "viewed": viewed,
-    "with_blas": _with_blas,
-}

@@ -13,20 +13,25 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base import dtypes, indexing, shapes
-from nbtensor._base.devices import is_cuda
 from nbtensor._base.dtypes import Array, DType, bool_, int64
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._base.windows import Window
-from nbtensor._core.targets import kernel_package
-from nbtensor._graph.symbols import FUSIBLE, BodyScope, Call, Kind, Symbol, Write, ancestors, base_of
-from nbtensor._kernels.scalar.fold import Fold, accumulator
+from nbtensor._graph.symbols import (
+    FUSIBLE,
+    BodyScope,
+    Call,
+    Kind,
+    Symbol,
+    ancestors,
+    base_of,
+    is_store_to,
+)
+from nbtensor._kernels.scalar.fold import Fold
 from nbtensor._kernels.scalar.program import Program, ScalarStep, cast, formula
 
 # Up to this many elements, NumPy computes an op on constants while the function is traced.
 MAX_CONSTANT_FOLDED = 1 << 12
-# Above this many elements, the library's parallel scatter-add is faster than a generated loop.
-MAX_GENERATED_SCATTER = 1 << 16
 
 _numbers = itertools.count()
 
@@ -36,7 +41,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.name = ""  # of the op that is being traced
-        # effectful calls in program order, which run even if nothing reads them
+        # The effectful calls in program order, which run even if nothing reads them.
         self.effects: list[Symbol] = []
         self.scope: BodyScope | None = None  # the body that is being traced, if any
         self.size = 0  # how many symbols it has made
@@ -108,7 +113,7 @@ class Builder:
     def number(self, value: Any, dtype: DType, device: str) -> Symbol:
         return self.constant(np.array(value, dtype), device)
 
-    def computed(self, expression: str, dtype: DType, *operands: Symbol) -> Symbol:
+    def map_expression(self, expression: str, dtype: DType, *operands: Symbol) -> Symbol:
         """Apply a scalar expression in `x`, `y` and `z` to the operands, elementwise."""
         return self.map(formula(expression, tuple(x.dtype for x in operands), dtype).steps[0], operands)
 
@@ -120,7 +125,7 @@ class Builder:
         if dtype == base.dtype:
             if not window.offset and window == Window.whole(base.shape):
                 return base
-            if _is_store_to(base, window):  # store-to-load forwarding
+            if is_store_to(base, window):  # store-to-load forwarding
                 return self.broadcast(base.inputs[1], window.shape)
         elif dtype == dtypes.real_of(base.dtype) and not any(stride % 2 for stride in window.strides):
             numbers = Window(window.offset // 2, window.shape, tuple(n // 2 for n in window.strides))
@@ -146,7 +151,7 @@ class Builder:
     def copy(self, x: Symbol, dtype: DType | None = None) -> Symbol:
         """Return `x` as a dense symbol of `dtype`. Symbols are immutable, so that may be `x` itself."""
         dtype = x.dtype if dtype is None else dtype
-        return x if dtype == x.dtype and x.kind is not Kind.VIEW else self.converted(x, dtype)
+        return x if dtype == x.dtype and x.kind is not Kind.VIEW else self.astype(x, dtype)
 
     def dense(self, x: Symbol) -> Symbol:
         """Return a dense symbol, of any shape, that has the elements of `x` in C order."""
@@ -156,7 +161,7 @@ class Builder:
             return x.inputs[0]
         return self.copy(x)
 
-    def converted(self, x: Symbol, dtype: DType) -> Symbol:
+    def astype(self, x: Symbol, dtype: DType) -> Symbol:
         step = cast(x.dtype, dtype).steps[0]
         return self.map(step, [x], lambda array: array.astype(dtype, order="C"))
 
@@ -185,23 +190,23 @@ class Builder:
             if may_be_known and x.size:
                 may_be_known = base_of(x).kind is Kind.CONSTANT
         if may_be_known and math.prod(shape) <= MAX_CONSTANT_FOLDED:
-            found = quiet().run(ufunc, *map(self.constant_value, operands))  # type: ignore[arg-type]
-            return self.constant(np.array(found, step.dtype), operands[0].device)
+            values = quiet().run(ufunc, *map(self.constant_value, operands))  # type: ignore[arg-type]
+            return self.constant(np.array(values, step.dtype), operands[0].device)
         return self.interned(Kind.MAP, shape, step.dtype, operands, step)
 
     def evaluate(self, program: Program, operands: Sequence[Symbol]) -> Symbol:
         """Apply a scalar program elementwise, with a symbol for each step that is not an identity."""
         registers = list(operands)
         for step in program.steps:
-            own = [registers[k] for k in step.registers]
+            arguments = [registers[k] for k in step.registers]
             if (
                 step.expression == "x"
-                and own[0].dtype == step.operand_dtypes[0] == step.dtype
-                and not any(x.shape for x in own[1:])
+                and arguments[0].dtype == step.operand_dtypes[0] == step.dtype
+                and not any(x.shape for x in arguments[1:])
             ):
-                registers.append(own[0])
+                registers.append(arguments[0])
             else:
-                registers.append(self.map(_renumbered(step), own))
+                registers.append(self.map(_renumber(step), arguments))
         return registers[-1]
 
     def fold(self, fold: Fold, operands: Sequence[Symbol], axes: Shape, parameter: float = 0.0) -> Symbol:
@@ -219,18 +224,15 @@ class Builder:
             times = formula("x * y", (terms.dtype,) * 2, terms.dtype).steps[0]
             terms = self.map(times, [self.with_window(terms, lambda own: own._replace(shape=shape)), count])
         elif shape != terms.shape:
-            terms = self._folded(terms, fold.combine, axes)
+            terms = self._new_fold(terms, fold.combine, axes)
         return self.evaluate(fold.finish, [terms, self.constant(np.array(float(parameter)), terms.device)])
 
-    def _folded(self, terms: Symbol, combine: str, axes: Shape) -> Symbol:
-        """Make the `FOLD` itself.
-
-        Complex numbers can only be summed, which is done for each part separately.
-        """
+    def _new_fold(self, terms: Symbol, combine: str, axes: Shape) -> Symbol:
+        """Make the `FOLD` itself. Complex numbers can only be summed, a part at a time."""
         if terms.dtype.kind == "c":
             assert combine == "add"
-            totals = [self._folded(self.complex_part(terms, k), combine, axes) for k in range(2)]
-            return self.computed("complex(x, y)", terms.dtype, *totals)
+            totals = [self._new_fold(self.complex_part(terms, k), combine, axes) for k in range(2)]
+            return self.map_expression("complex(x, y)", terms.dtype, *totals)
         return self.interned(
             Kind.FOLD, shapes.after_reduction(terms.shape, axes), terms.dtype, [terms], (combine, axes)
         )
@@ -246,13 +248,13 @@ class Builder:
     def gather(self, x: Symbol, axis: int, indices: Sequence[Symbol], in_bounds: bool = False) -> Symbol:
         """Index `x` by `indices`, from `axis` on.
 
-        `in_bounds` promises that they are int64 and not negative.
+        `in_bounds` promises that they are int64, not negative and within the axes, so they need no clamping.
         """
         shape = indexing.gathered_shape(x.shape, axis, [index.shape for index in indices])
-        indices = indices if in_bounds else self._clamped(indices, x.shape[axis:])
+        indices = indices if in_bounds else self.clamp_indices(indices, x.shape[axis:])
         return self.interned(Kind.GATHER, shape, x.dtype, [x, *indices], axis)
 
-    def _clamped(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
+    def clamp_indices(self, indices: Sequence[Symbol], sizes: Shape) -> list[Symbol]:
         """Wrap negative indices, and clamp all of them into bounds.
 
         A separate check reports a bad index, but may run after the access, so the access itself must be safe.
@@ -265,92 +267,6 @@ class Builder:
             )
             for index, size in zip(indices, sizes, strict=False)
         ]
-
-    def write(
-        self, base: Symbol, window: Window, values: Symbol, axis: int, indices: Sequence[Symbol], adds: bool,
-        in_bounds: bool = False,
-    ) -> Symbol:  # fmt: skip
-        """Return `base` with `values` stored or added in `window`, at any `indices` from `axis` on."""
-        window, shape = window.plain(), window.shape
-        if indices:
-            shape = indexing.gathered_shape(shape, axis, [index.shape for index in indices])
-        if 0 in shape or not base.size:
-            return base
-        values = values if values.dtype == base.dtype else self.converted(values, base.dtype)
-        # If every element is replaced, the result does not depend on `base`.
-        if not indices and math.prod(shape) == base.size and (order := window.memory_order()) is not None:
-            return self.dense(self.with_window(values, lambda own: own.broadcast(shape).transposed(order)))
-        if not (indices or adds) and _is_store_to(base, window):  # the earlier store is dead
-            base = base.inputs[0]
-        if not indices and values.is_expanded and (merged := self._write_as_select(base, window, values)):
-            return merged
-        if not (indices or adds):
-            inputs = [base, self.broadcast(values, shape)]
-            return self.interned(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
-        repeats = any(index.size > 1 for index in indices)
-        # A single index cannot repeat, so a load and a store will do, at a cost of the values' size alone.
-        if adds and indices and not repeats and base.dtype.kind in "fVciu":
-            old = self.gather(self.view(base, window), axis, indices, in_bounds)
-            add = formula("x + y", (base.dtype,) * 2, base.dtype, dtypes.computed(base.dtype))
-            values = self.evaluate(add, [old, values])
-            adds = False
-        indices = list(indices) if in_bounds else self._clamped(indices, window.shape[axis:])
-        large = max(math.prod(shape), base.size) > MAX_GENERATED_SCATTER
-        if (repeats or (indices and adds)) and (is_cuda(base.device) or (large and adds)):
-            return self._written_by_library(base, Write(window, axis, adds), values, indices)
-        if adds and dtypes.is_inexact(base.dtype) and base.dtype != accumulator(base.dtype):
-            total = self.write(self.copy(base, accumulator(base.dtype)), window, values, axis, indices, adds)
-            return self.copy(total, base.dtype)
-        inputs = [base, self.broadcast(values, shape), *indices]
-        return self.interned(Kind.WRITE, base.shape, base.dtype, inputs, Write(window, axis, adds))
-
-    def _write_as_select(self, base: Symbol, window: Window, values: Symbol) -> Symbol | None:
-        """Express a write to a strided box of `base` as a `where`, so that broadcast values need no memory.
-
-        Returns None if the window is no such box, or if `base` is not an elementwise result or a view.
-        """
-        if base.kind not in (Kind.MAP, Kind.VIEW) or not (found := window.coordinates(base.shape)):
-            return None
-        (start, steps), ndim = found, len(base.shape)
-        moves = [(k, axis, n) for k, step in enumerate(steps) for axis, n in enumerate(step) if n]
-        if not len(moves) == len({k for k, _, _ in moves}) == len({axis for _, axis, _ in moves}):
-            return None
-        along = {axis: (k, n) for k, axis, n in moves}
-        inside = self.constant(np.array(True), base.device)
-
-        def aligned(own: Window) -> Window:
-            pairs = [
-                (own.shape[along[a][0]], own.strides[along[a][0]]) if a in along else (1, 0)
-                for a in range(ndim)
-            ]
-            return Window(own.offset, *zip(*pairs, strict=True))
-
-        values = self.with_window(self.broadcast(values, window.shape), aligned)
-        both = formula("x & y", (bool_, bool_), bool_).steps[0]
-        for axis, size in enumerate(base.shape):
-            count, step = values.shape[axis], along.get(axis, (0, 1))[1]
-            if (count, step) != (size, 1):
-                places, rest = np.divmod(np.arange(size) - start[axis], step)
-                mask = (rest == 0) & (places >= 0) & (places < count)
-                inside = self.map(
-                    both, [inside, self.constant(mask.reshape(-1, *[1] * (ndim - axis - 1)), base.device)]
-                )
-                if count > 1:
-                    values = self.gather(values, axis, [self.constant(places.clip(0), base.device)])
-        return self.map(
-            formula("select(x, y, z)", (bool_, *[base.dtype] * 2), base.dtype).steps[0],
-            [inside, values, base],
-        )
-
-    def _written_by_library(
-        self, base: Symbol, write: Write, values: Symbol, indices: list[Symbol]
-    ) -> Symbol:
-        def written(dense: Array, source: Array, *picks: Array) -> Array:
-            out = kernel_package(base.device).elementwise.copy(dense)
-            store(write, base.device, write.window.onto(out), source, *picks)
-            return out
-
-        return self.call(written, [base, values, *indices], [(base.shape, base.dtype)], base.device)[0]
 
     # Calls
 
@@ -371,39 +287,39 @@ class Builder:
 
     def check(self, flag: Symbol, report: Callable[..., Any], operands: Sequence[Symbol]) -> None:
         """Add a run-time check, which calls `report` to raise an error if the 0-d `flag` is true."""
-        if flag not in self._interned:
+        if flag not in self._interned:  # an earlier check of the same flag would raise first
             self._interned[flag] = flag
             call = Call(report, has_effect=True, may_raise=True, is_check=True)
             self.call(call, [flag, *operands], [], flag.device)
 
-    def inlined(
+    def inline(
         self, results: Sequence[Symbol], given: dict[Symbol, Symbol], effects: Sequence[Symbol] = ()
     ) -> list[Symbol]:
         """Copy another graph's `results` and `effects` into this one, with the substitutions in `given`."""
-        found, name = dict(given), self.name
+        copies, name = dict(given), self.name
         for x in ancestors([*results, *effects], given.__contains__):
             if x not in given:
-                found[x] = self.rebuilt(x, [found[source] for source in x.inputs])
+                copies[x] = self.rebuild(x, [copies[source] for source in x.inputs])
         self.name = name
-        return [found[x] for x in results]
+        return [copies[x] for x in results]
 
     def register_residuals(self, symbols: Collection[Symbol], given: dict[Symbol, Symbol]) -> None:
         """Make a later repeat of the ops of `symbols` return their saved values, rather than recompute them.
 
         `symbols` belong to another graph. `given` maps them, and that graph's inputs, to symbols of this one.
         """
-        found, name = dict(given), self.name
+        copies, name = dict(given), self.name
         for x in ancestors(symbols, lambda x: x in given and x not in symbols):
             is_shared = x.kind in FUSIBLE or x.kind in (Kind.VIEW, Kind.CONSTANT)
-            if is_shared and all(source in found for source in x.inputs):
-                inputs = [found[source] for source in x.inputs]
+            if is_shared and all(source in copies for source in x.inputs):
+                inputs = [copies[source] for source in x.inputs]
                 if x in symbols:
                     self._interned.setdefault((x.kind, x.shape, x.dtype, x.detail, tuple(inputs)), given[x])
                 elif x not in given:
-                    found[x] = self.rebuilt(x, inputs)
+                    copies[x] = self.rebuild(x, inputs)
         self.name = name
 
-    def rebuilt(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
+    def rebuild(self, x: Symbol, inputs: Sequence[Symbol], detail: Any = None) -> Symbol:
         """Repeat the op of `x` on other inputs of the same shapes, with a new `detail` if one is given."""
         self.name, detail = x.name, x.detail if detail is None else detail
         if x.kind is Kind.VIEW and inputs[0].kind is Kind.VIEW:
@@ -422,20 +338,7 @@ class Builder:
         return symbol
 
 
-def store(write: Write, device: str, target: Array, source: Array, *picks: Array) -> None:
-    """Perform `write` on real arrays, with the library's kernels. `target` is the view of its window."""
-    if picks:
-        kernel_package(device).index.scatter(target, write.axis, picks, source, write.adds)
-    else:
-        kernel_package(device).elementwise.assign(target, source)
-
-
 @functools.cache
-def _renumbered(step: ScalarStep) -> ScalarStep:
+def _renumber(step: ScalarStep) -> ScalarStep:
     """Return a program's `step` with its registers numbered from 0, so that it can stand alone."""
     return step._replace(registers=tuple(range(len(step.registers))))
-
-
-def _is_store_to(x: Symbol, window: Window) -> bool:
-    """Whether `x` is a write to exactly this window, with no indices and no accumulation."""
-    return x.kind is Kind.WRITE and len(x.inputs) == 2 and x.detail == (window, 0, False)
