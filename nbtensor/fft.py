@@ -340,7 +340,7 @@ def _transform_nd(
 def _lengths(op: str, shape: Shape, axes: Shape, given: Shape | None, is_halved: bool) -> Shape:
     """Return the full signal's length along each axis. A length of -1 means the axis's current size."""
     if given is not None and len(given) != len(axes):
-        raise ValueError(f"{op}: there are {len(given)} lengths for {len(axes)} axes")
+        raise ValueError(f"{op}: s has {len(given)} lengths for {len(axes)} axes; give one for each axis")
     lengths = [shape[k] if n == -1 else n for k, n in zip(axes, given or [-1] * len(axes), strict=True)]
     if given is None and is_halved:
         lengths[-1] = 2 * (lengths[-1] - 1)

@@ -276,7 +276,7 @@ class Generator:
         parameter_shape = shapes.broadcast(op, shift.shape, scale.shape)
         shape = parameter_shape if size is None else shapes.as_shape(size, op)
         if not shapes.broadcasts_to(parameter_shape, shape):
-            raise ValueError(f"{op}: parameters of shape {parameter_shape} do not fit size {shape}")
+            raise ValueError(f"{op}: parameters of shape {parameter_shape} do not broadcast to size {shape}")
         problem = "high is below low" if op == "uniform" else "the scale is negative"
         check(scale < 0, raiser(ValueError, f"{op}: {problem}"))
         values = shift + scale * self._standard(standard, shape, shift.dtype, place)
@@ -350,7 +350,7 @@ def default_rng(seed: Any = None) -> Generator:
 def _float_type(dtype: DTypeLike | None, op: str) -> DType:
     wanted = dtypes.as_dtype(dtype or dtypes.float64, op)
     if not dtypes.is_float(wanted):
-        raise TypeError(f"{op}: draws real floats, not {wanted}")
+        raise TypeError(f"{op}: dtype must be a real float type, not {wanted}")
     return wanted
 
 

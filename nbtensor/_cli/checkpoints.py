@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import os
 import sys
@@ -136,7 +137,11 @@ def _flat(tree: Any, kind: str) -> dict[str, Entry]:
     listed = not isinstance(tree, dict) and not any("." in name for name, _ in leaves)
     names = _unnamed(leaves) if listed else [name for name, _ in leaves]
     if len(set(names)) < len(names):
-        raise ValueError(f"two tensors would have one name in {kind}; write safetensors")
+        ((repeated, _),) = collections.Counter(names).most_common(1)
+        raise ValueError(
+            f"two tensors would have one name, {repeated!r}, since {kind} joins nested keys with dots; "
+            "write safetensors"
+        )
     return {name: leaf for name, (_, leaf) in zip(names, leaves, strict=True)}
 
 

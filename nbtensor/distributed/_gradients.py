@@ -60,10 +60,10 @@ def _zipped_shards(shards: Shards) -> list[Lazy]:
     if not (isinstance(shards, tuple) and shards and all(isinstance(x, dask.array.Array) for x in shards)):
         return row_shards(shards, "value_and_grad")
     if any(x.ndim and math.isnan(x.shape[0]) for x in shards):
-        raise ValueError("value_and_grad: the arrays' rows must be known; call compute_chunk_sizes() on each")
+        raise ValueError("value_and_grad: an array's number of rows is unknown; call compute_chunk_sizes() on each array")
     if len({x.shape[:1] for x in shards}) > 1:
         raise ValueError(
-            f"value_and_grad: the arrays must have the same rows, but their shapes are "
+            f"value_and_grad: the arrays must have the same number of rows, but their shapes are "
             f"{[x.shape for x in shards]}"
         )
     columns = [row_shards(x.rechunk({0: shards[0].chunks[0]}), "value_and_grad") for x in shards]

@@ -51,12 +51,14 @@ def quantize(
         shapes = dask_client.gather(dask_client.compute([task(_shape, shard) for shard in shards]))
     if len({shape[1:] for shape in shapes}) > 1 or not all(shapes):
         raise ValueError(
-            f"quantize: the shards must differ only in their rows, but their shapes are {shapes!r:.200}"
+            "quantize: the shards must have at least one axis, and differ only in their number of rows, "
+            f"but their shapes are {shapes!r:.200}"
         )
     form = Format.of(scheme, shapes[0], axis, block_size, not symmetric or offset is not None, "quantize")
     if 0 in form.axes and any(shape[0] % (form.block_size or 1) for shape in shapes[:-1]):
         raise ValueError(
-            f"quantize: each shard but the last must end with a whole block of {form.block_size}"
+            f"quantize: each shard but the last must end with a whole block of {form.block_size} rows, but "
+            f"the shards have {[shape[0] for shape in shapes]!r:.200} rows; rechunk them"
         )
     options = lazy(
         {"scheme": scheme, "axis": form.axes, "block_size": block_size, "symmetric": symmetric}

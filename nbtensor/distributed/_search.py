@@ -108,7 +108,7 @@ def _count(k: Any, op: str) -> int:
 
 def _checked(best: _Best, k: int, op: str) -> tuple[nbt.Tensor, nbt.Tensor]:
     if k > best.total:
-        raise ValueError(f"{op}: k is {k}, but all the shards together have {best.total}")
+        raise ValueError(f"{op}: k is {k}, but all the shards together have {best.total} candidates")
     return best.values.astype(best.dtype), best.indices.copy()
 
 

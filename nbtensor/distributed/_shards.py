@@ -43,7 +43,10 @@ def row_shards(shards: Shards, op: str) -> list[Lazy]:
     if isinstance(shards, dask.array.Array) and shards.ndim:
         return list(shards.rechunk(dict.fromkeys(range(1, shards.ndim), -1)).to_delayed().ravel())
     if not isinstance(shards, list | tuple) or not shards:
-        raise TypeError(f"{op}: needs a Dask array with an axis, or a list of shards, not {shards!r:.60}")
+        raise TypeError(
+            f"{op}: needs a Dask array with at least one axis, or a non-empty list of shards, "
+            f"not {shards!r:.60}"
+        )
     for shard in shards:
         require_detached(shard, op)
     return [*map(lazy, shards)]

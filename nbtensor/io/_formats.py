@@ -100,7 +100,10 @@ def _contents(source: SourceFile) -> Contents:
     if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
     if start.startswith(b"\x80") and start[1:2] in b"\2\3\4\5" and source.size > 9:
-        raise ValueError("it looks like a pickle, and nothing is unpickled")
+        raise ValueError(
+            "it looks like a pickle, and nothing is unpickled, since that can run code; "
+            "if you trust the file, read it with the library that wrote it"
+        )
     cause = f"it is truncated, at {source.size} bytes, or " if source.size < 9 else "it is "
     raise ValueError(f"{cause}not safetensors, .npy, .npz, GGUF or MXNet's format")
 

@@ -166,7 +166,7 @@ def _checked(entries: Mapping[str, Entry], config: Config) -> dict[str, Entry]:
         del shapes[HEAD]
     for name in found:
         if name not in shapes:
-            raise ValueError(f"{name!r} is no tensor of the Llama that config.json describes")
+            raise ValueError(f"{name!r} is not a tensor of the Llama that config.json describes")
     for name, shape in shapes.items():
         if name not in found:
             raise ValueError(f"{name!r} is missing")

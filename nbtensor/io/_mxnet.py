@@ -135,7 +135,7 @@ def write(file: IO[bytes], entries: Sequence[Entry], names: Sequence[str]) -> No
     The version is 2, which every MXNet since 0.12 reads, or 3 if any array is a scalar."""
     for entry in entries:
         if entry.form or entry.dtype.name not in TYPES:
-            raise ValueError(f"MXNet's format cannot hold {entry.kind}")
+            raise ValueError(f"MXNet's format cannot hold {entry.kind}; write safetensors")
     version = V2 if all(entry.shape for entry in entries) else V3
     texts = [name.encode() for name in names]
     file.write(MAGIC + struct.pack("<2Q", 0, len(entries)))

@@ -72,7 +72,7 @@ def _is_folder(member: zipfile.ZipInfo) -> bool:
 def _member(source: SourceFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry | Deferred:
     name, stored = repr(member.filename), member.compress_type == zipfile.ZIP_STORED
     if not stored and member.compress_type != zipfile.ZIP_DEFLATED:
-        raise ValueError(f"{name} is compressed in a way that NumPy does not write")
+        raise ValueError(f"{name} is compressed in a way that NumPy does not write; unpack the archive")
     if member.file_size > member.compress_size * (1 if stored else MAX_DEFLATE_RATIO):
         raise ValueError(
             f"it is damaged: {name} claims {member.file_size:,} bytes, from {member.compress_size:,}"
@@ -157,7 +157,7 @@ def write_npz(file: IO[bytes], entries: Mapping[str, Entry]) -> None:
     """Write an .npz file, holding one array in memory at a time."""
     for name, entry in entries.items():
         if entry.form or entry.dtype.kind == "V" or "\0" in name:
-            raise ValueError(f".npz cannot hold {name!r}, of {entry.kind}; write safetensors")
+            raise ValueError(f".npz cannot hold {name!r}, of type {entry.kind}; write safetensors")
     with zipfile.ZipFile(file, "w") as archive:
         for name, entry in entries.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

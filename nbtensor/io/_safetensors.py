@@ -67,7 +67,7 @@ def read_header(source: SourceFile) -> tuple[dict[str, StoredArray], dict[str, s
     header = parse_json(source.bytes(8, length, "the header"), "its header")
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise ValueError("its header is damaged: the metadata is not all text")
+        raise ValueError("its header is damaged: the metadata is not all strings")
     arrays, end = {name: _stored(name, fields, 8 + length) for name, fields in header.items()}, 8 + length
     for name, array in sorted(arrays.items(), key=lambda item: (item[1].start, item[1].nbytes)):
         source.require(array.start, array.nbytes, repr(name))

@@ -91,7 +91,10 @@ def save_gguf(
     entries = {name: _as_entry(name, value) for name, value in dict(tensors).items()}
     for name, entry in entries.items():
         if not isinstance(name, str) or not isinstance(entry, Entry):
-            raise TypeError(f"save_gguf: needs tensors under strings, not {entry!r:.60} under {name!r:.60}")
+            raise TypeError(
+                f"save_gguf: the dict must map strings to tensors, but it maps {name!r:.60} to "
+                f"{tensors[name]!r:.60}"
+            )
     if message := _suffixes.mismatch(path, "gguf"):
         warn(f"save_gguf: {message}", FormatWarning)
     try:

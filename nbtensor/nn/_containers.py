@@ -30,7 +30,9 @@ class _Container(Module, Generic[Item]):
         if self._kind is Parameter and isinstance(item, Tensor) and not isinstance(item, Parameter):
             item = Parameter(item)
         if not isinstance(item, self._kind):
-            raise TypeError(f"{type(self).__name__}: holds {self._kind.__name__.lower()}s, not {item!r:.60}")
+            raise TypeError(
+                f"{type(self).__name__}: each item must be a {self._kind.__name__}, not {item!r:.60}"
+            )
         self._add(name, item, self._kind)
 
 

@@ -30,7 +30,7 @@ PAD_MODES: dict[str, Any] = {
 def _channels(inputs: int, outputs: int, groups: int, op: str) -> shapes.Shape:
     counts = shapes.as_shape((inputs, outputs, groups), op)
     if not groups or inputs % groups or outputs % groups:
-        raise ValueError(f"{op}: {groups} groups do not divide {inputs} and {outputs} channels")
+        raise ValueError(f"{op}: groups={groups} must divide in_channels={inputs} and out_channels={outputs}")
     return counts
 
 

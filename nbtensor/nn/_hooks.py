@@ -81,7 +81,7 @@ def _run_pre_hook(
         return result if isinstance(result, tuple) else (result,), options
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], tuple | list)):
         raise RuntimeError(
-            f"{type(module).__name__}: a forward pre-hook with_kwargs must return None or (args, kwargs), "
-            f"not {result!r:.60}"
+            f"{type(module).__name__}: a forward pre-hook that has with_kwargs=True must return None or "
+            f"(args, kwargs), not {result!r:.60}"
         )
     return tuple(result[0]), result[1]

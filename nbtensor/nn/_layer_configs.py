@@ -58,7 +58,8 @@ def configs_for(settings: SchemeSpecs, defaults: Sequence[LayerConfig]) -> list[
         fields = {"scheme": setting} if setting is None or isinstance(setting, str) else setting
         if not isinstance(fields, Mapping):
             raise TypeError(
-                f"quantize: a scheme is a name, a dict of options, None or a list, not {fields!r:.60}"
+                "quantize: a scheme must be a name such as 'int8', a dict of options, None, or a list of "
+                f"these, not {fields!r:.60}"
             )
         for key in fields:
             if key not in LayerConfig._fields:

@@ -83,7 +83,7 @@ class Module(Hinted):
             raise TypeError(
                 f"{type(self).__name__}.{name} must stay a {kind.__name__}, "
                 f"not become a {type(value).__name__}; "
-                "wrap the value, or assign into the old one under no_grad()"
+                f"wrap the value in {kind.__name__}(), or write `{name}[...] = value` under no_grad()"
             )
         if isinstance(value, Module) and any(module is self for module in value.modules()):
             raise ValueError(
@@ -317,9 +317,19 @@ class Module(Hinted):
 
     def _add(self, name: str, value: Any, kind: type) -> None:
         if not (value is None or isinstance(value, kind)):
-            raise TypeError(f"{type(self).__name__}: needs a {kind.__name__}, not {type(value).__name__}")
-        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
-            raise ValueError(f"{type(self).__name__}: the name {name!r} is empty, has a dot, or is taken")
+            raise TypeError(
+                f"{type(self).__name__}: {name!r} must be a {kind.__name__} or None, "
+                f"not {type(value).__name__}"
+            )
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(
+                f"{type(self).__name__}: a name must be a non-empty string with no dot, not {name!r}"
+            )
+        if hasattr(type(self), name):
+            raise ValueError(
+                f"{type(self).__name__}: the name {name!r} is taken by an attribute of the class; "
+                "choose another"
+            )
         setattr(self, name, value)
 
     def _tree(self, name: str) -> Iterator[tuple[str, Module]]:

@@ -80,7 +80,7 @@ class MultiheadAttention(Module):
         (width,) = sizes(embed_dim, 1, "embed_dim", OP)
         (self.num_heads,) = sizes(num_heads, 1, "num_heads", OP)
         if width % num_heads:
-            raise ValueError(f"{OP}: {num_heads} heads do not divide an embed_dim of {width}")
+            raise ValueError(f"{OP}: num_heads={num_heads} must divide embed_dim={width}")
         self.embed_dim, self.head_dim = width, width // self.num_heads
         (self.kdim,) = sizes(width if kdim is None else kdim, 1, "kdim", OP)
         (self.vdim,) = sizes(width if vdim is None else vdim, 1, "vdim", OP)
@@ -165,8 +165,9 @@ class MultiheadAttention(Module):
         ):
             axes = "batch, length" if self.batch_first else "length, batch"
             raise ValueError(
-                f"{OP}: needs query, key and value of ({axes}, width) or (length, width), with widths "
-                f"{widths} and a value for each key, not {q.shape}, {k.shape} and {v.shape}"
+                f"{OP}: query, key and value must have shape ({axes}, features) or (length, features), with "
+                f"{widths} features, equal batch sizes and a value for each key, "
+                f"not {q.shape}, {k.shape} and {v.shape}"
             )
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if weight is not None and query is key is value:

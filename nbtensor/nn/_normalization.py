@@ -102,7 +102,7 @@ class GroupNorm(Module):
     ) -> None:
         self.num_groups, self.num_channels = shapes.as_shape((num_groups, num_channels), "GroupNorm")
         if not num_groups or num_channels % num_groups:
-            raise ValueError(f"GroupNorm: {num_groups} groups do not divide {num_channels} channels")
+            raise ValueError(f"GroupNorm: num_groups={num_groups} must divide num_channels={num_channels}")
         self.eps, self.affine = eps, affine
         self.weight = filled((num_channels,), 1, device, dtype) if affine else None
         self.bias = filled((num_channels,), 0, device, dtype) if affine and bias else None
@@ -143,7 +143,8 @@ class _BatchNorm(Module):
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:
             ranks = " or ".join(map(str, self._ranks))
             raise ValueError(
-                f"{name}: needs {ranks} axes, with {self.num_features} on the second, not shape {x.shape}"
+                f"{name}: the input must have {ranks} axes, with {self.num_features} channels on axis 1, "
+                f"not shape {x.shape}"
             )
         updates_stats = self.training and self.track_running_stats and has_stats
         momentum = self.momentum

@@ -74,7 +74,7 @@ class ParametricAttention(Module):
     def _ragged(self, input: Any, lengths: Any) -> Ragged:
         op = "ParametricAttention"
         if isinstance(input, Ragged) != (lengths is None):
-            raise TypeError(f"{op}: takes a Ragged, or else rows and their lengths")
+            raise TypeError(f"{op}: pass either a Ragged alone, or a matrix of rows and their lengths")
         rows = input if lengths is None else Ragged(as_tensor(input, op, self.query.device), lengths)
         if rows.data.shape[1:] != (self.width,):
             raise ValueError(f"{op}: needs rows of width {self.width}, not shape {rows.data.shape}")

@@ -45,7 +45,8 @@ class Flatten(_Plain):
         first, last = (shapes.as_axis(axis, x.ndim, "Flatten") for axis in (self.start_axis, self.end_axis))
         if first > last:
             raise ValueError(
-                f"Flatten: axis {self.start_axis} comes after {self.end_axis} in shape {x.shape}"
+                f"Flatten: start_axis={self.start_axis} comes after end_axis={self.end_axis} "
+                f"in shape {x.shape}"
             )
         return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
 

@@ -124,7 +124,7 @@ def _choices(
         elif not entry.can_be_quantized:
             skipped.setdefault(f"also held by {entry.float_holder!r}, which needs floats", []).append(entry)
         elif not fitting:
-            skipped.setdefault(f"of a width that is not whole blocks of {schemes}", []).append(entry)
+            skipped.setdefault(f"whose rows are not whole blocks of {schemes}", []).append(entry)
         else:
             choices[entry] = fitting
     if skipped:
@@ -164,8 +164,10 @@ def _kept(entries: list[StateEntry], keep: Any) -> set[StateEntry]:
 def _batches(
     calibration: Any, metric: str | None, choices: Mapping[StateEntry, list[LayerConfig]]
 ) -> list[Any]:
-    if metric not in (None, "kl", "mse") or (metric and calibration is None):
-        raise ValueError(f"quantize: a metric needs calibration, and is 'kl' or 'mse'; got {metric!r}")
+    if metric not in (None, "kl", "mse"):
+        raise ValueError(f"quantize: metric must be 'kl' or 'mse', not {metric!r}")
+    if metric and calibration is None:
+        raise ValueError(f"quantize: metric={metric!r} needs calibration; pass some sample inputs")
     if calibration is None:
         return []
     for entry, configs in choices.items():

@@ -185,8 +185,8 @@ class _Layers(_Recurrent):
         if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or not x.shape[1 if is_batch_first else 0]:
             axes, width = "batch, length" if self.batch_first else "length, batch", self.input_size
             raise ValueError(
-                f"{type(self).__name__}: needs ({axes}, {width}) or (length, {width}), with at least one "
-                f"step, not {x.shape}"
+                f"{type(self).__name__}: the input must have shape ({axes}, {width}) or (length, {width}), "
+                f"with at least one step, not {x.shape}"
             )
         x = x.swapaxes(0, 1) if is_batch_first else x
         initial_state = self._initial_state(given, (len(weights), *x.shape[1:-1]), x)

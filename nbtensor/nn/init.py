@@ -132,7 +132,7 @@ def dirac_(tensor: TensorT, groups: int = 1) -> TensorT:
     _require(tensor, "dirac_", 3, 5)
     outputs, inputs, *window = tensor.shape
     if shapes.as_int(groups, "groups", "dirac_") < 1 or outputs % groups:
-        raise ValueError(f"dirac_: {outputs} output channels do not make {groups} groups")
+        raise ValueError(f"dirac_: groups={groups} must divide the {outputs} output channels")
     delta = np.zeros(tensor.shape, bool)
     if tensor.size:
         centre: Any = (..., *(size // 2 for size in window))
@@ -188,7 +188,10 @@ def trunc_normal_(
     scale = -std if a > mean else std
     low, high = sorted(math.erfc((mean - end) / scale / math.sqrt(2)) / 2 for end in (a, b))
     if not low < high:
-        raise ValueError(f"trunc_normal_: with mean {mean} and std {std}, no draw lies from {a} to {b}")
+        raise ValueError(
+            f"trunc_normal_: with mean {mean} and std {std}, the probability from {a} to {b} rounds to "
+            "zero; the bounds are absolute values, not multiples of std"
+        )
 
     def draw() -> Tensor:
         probabilities = rng.uniform(low, high, tensor.shape, device=tensor.device)
@@ -292,7 +295,7 @@ def orthogonal_(tensor: TensorT, gain: float = 1, generator: Generator | None = 
 def _require(tensor: Tensor, op: str, min_ndim: int = 0, max_ndim: float = math.inf) -> None:
     """Raise unless `tensor` is a tensor with `min_ndim` to `max_ndim` axes."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{op}: fills a tensor, such as layer.weight, not a {type(tensor).__name__}")
+        raise TypeError(f"{op}: needs a tensor to fill, such as layer.weight, not a {type(tensor).__name__}")
     if not min_ndim <= tensor.ndim <= max_ndim:
         if max_ndim == min_ndim:
             more = ""
@@ -307,7 +310,7 @@ def _generator_for(tensor: Tensor, generator: Generator | None, op: str) -> Gene
     """Check that `tensor` holds floats, and return the generator to draw from."""
     _require(tensor, op)
     if not dtypes.is_float(tensor.dtype):
-        raise TypeError(f"{op}: draws real floats, not {tensor.dtype}")
+        raise TypeError(f"{op}: the tensor must hold real floats, not {tensor.dtype}")
     if not isinstance(generator, Generator | None):
         raise TypeError(f"{op}: needs a generator from nbt.random.default_rng, not {generator!r:.60}")
     return generator or _random.generator

@@ -61,7 +61,9 @@ class Optimizer:
         """Add a parameter group: a dict with "params", and any options that differ from the defaults."""
         name = type(self).__name__
         if not isinstance(param_group, Mapping) or isinstance(param_group.get("params", set()), set):
-            raise TypeError(f"{name}: a group is a dict with a list of 'params', not {param_group!r:.60}")
+            raise TypeError(
+                f"{name}: a parameter group must be a dict with a list of 'params', not {param_group!r:.60}"
+            )
         group = {**self.defaults, **param_group, **_parse_params(param_group["params"], name)}
         for x in group["params"]:
             if not isinstance(x, Tensor) or not dtypes.is_inexact(x.dtype):
@@ -73,7 +75,7 @@ class Optimizer:
                 )
         every = [*self._parameters(), *group["params"]]
         if len(set(every)) < len(every):
-            raise ValueError(f"{name}: a parameter is listed twice, and would take two steps")
+            raise ValueError(f"{name}: a parameter is listed twice, so each step would update it twice")
         if len({"param_names" in each for each in (*self.param_groups, group) if each["params"]}) > 1:
             raise ValueError(f"{name}: name the parameters of all groups, or of none")
         self._check(group)

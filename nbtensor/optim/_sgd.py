@@ -59,7 +59,10 @@ class SGD(Optimizer):
             self, **{name: group[name] for name in ("lr", "momentum", "dampening", "weight_decay")}
         )
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
-            raise ValueError("SGD: nesterov needs momentum, and no dampening")
+            raise ValueError(
+                "SGD: nesterov needs momentum above 0 and no dampening, "
+                f"not momentum={group['momentum']} and dampening={group['dampening']}"
+            )
 
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return ("momentum_buffer",) if group.get("momentum") else ()

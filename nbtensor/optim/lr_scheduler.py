@@ -191,7 +191,10 @@ class LambdaLR(LRScheduler):
     def get_lr(self) -> list[float]:
         factors = [self.lr_lambda] * len(self.base_lrs) if callable(self.lr_lambda) else self.lr_lambda
         if len(factors) != len(self.base_lrs):
-            raise ValueError(f"LambdaLR: there are {len(factors)} functions for {len(self.base_lrs)} groups")
+            raise ValueError(
+                f"LambdaLR: lr_lambda has {len(factors)} functions for {len(self.base_lrs)} groups; "
+                "give one function, or one for each parameter group"
+            )
         return [rate * factor(self.last_epoch) for rate, factor in zip(self.base_lrs, factors, strict=True)]
 
 

@@ -55,11 +55,12 @@ class Format(NamedTuple):
             block_size = scheme.block_size if len(axes) == 1 else None
         elif (block_size := shapes.as_int(block_size, "block_size", op)) < 1 or len(axes) != 1:
             raise ValueError(
-                f"{op}: blocks need a positive size and one axis, got {block_size} and axis={axis}"
+                f"{op}: blocks need a positive size and one axis, not block_size={block_size} and axis={axis}"
             )
         if scheme.fixed_blocks and (block_size, axes) != (scheme.block_size, (len(shape) - 1,)):
             raise ValueError(
-                f"{op}: {name} has blocks of {scheme.block_size} along the last axis, and no others"
+                f"{op}: {name} always has blocks of {scheme.block_size} along the last axis; "
+                "leave out axis and block_size"
             )
         if scheme.scale == dtypes.float16 and shape[-1] % (block_size or 1):
             raise ValueError(
@@ -70,7 +71,7 @@ class Format(NamedTuple):
                 f"{op}: {name} is always symmetric; int4, int5, int6 and int8 can have an offset"
             )
         if scheme.packed and not shape:
-            raise ValueError(f"{op}: {name} packs its codes along the last axis, so it needs one")
+            raise ValueError(f"{op}: {name} packs its codes along the last axis, so it cannot hold a scalar")
         return Format(scheme, shape, axes, block_size, shifted)
 
     @staticmethod

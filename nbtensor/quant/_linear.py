@@ -58,8 +58,8 @@ def linear(
         raise ValueError(f"linear: activations must be 'float' or 'int8', not {activations!r}")
     if len(form.shape) != 2 or shape[-1:] != form.shape[1:]:
         raise ValueError(
-            f"linear: needs weights of shape (outputs, inputs) for (..., inputs), "
-            f"not {form.shape} for {shape}"
+            "linear: x and the weights must have shapes (..., inputs) and (outputs, inputs), "
+            f"not {shape} and {form.shape}"
         )
     dtype = given if dtypes.is_float(given) else float32
     if bias is not None:

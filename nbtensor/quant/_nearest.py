@@ -78,7 +78,8 @@ def nearest(
         raise ValueError(f"nearest: metric must be 'dot', 'cosine' or 'l2', not {metric!r}")
     if len(sizes) != 2 or shape[-1:] != sizes[1:]:
         raise ValueError(
-            f"nearest: needs queries (..., size) and a corpus (rows, size), not {shape} and {sizes}"
+            "nearest: the queries and the corpus must have shapes (..., size) and (rows, size), "
+            f"not {shape} and {sizes}"
         )
     if not 0 <= k <= sizes[0]:
         raise ValueError(f"nearest: k must be from 0 to the {sizes[0]} rows of the corpus, not {k}")

@@ -131,7 +131,7 @@ class QuantizedTensor:
             or not 0 < len(items) <= self.ndim + 1
         ):
             raise IndexError(
-                "a QuantizedTensor is indexed along its first axis alone; dequantize() it for more"
+                "a QuantizedTensor can be indexed only along its first axis; dequantize() it first"
             )
         if self.ndim < (1 if self.length is None else 2):
             raise IndexError(f"a QuantizedTensor of shape {self.shape} has no rows to take; dequantize() it")
@@ -140,7 +140,7 @@ class QuantizedTensor:
             as_tensor(0 if isinstance(rows, slice) else rows, "getitem").dtype.kind == "b"
             and np.ndim(rows) != 1
         ):
-            raise IndexError("a QuantizedTensor takes a mask of its rows alone; dequantize() it for more")
+            raise IndexError("a QuantizedTensor takes only a 1-D mask of its rows; dequantize() it first")
         codes, axes, block_size = codes[rows], form.axes, form.block_size
         lead = codes.ndim - self.ndim + 1
         if 0 not in axes:
@@ -262,7 +262,10 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
         parts = [_with_row_scales(part) for part in parts]
     forms = {part._format._replace(shape=part.shape[1:]) for part in parts}
     if len(forms) != 1 or parts[0].ndim < (1 if parts[0].length is None else 2):
-        raise ValueError(f"concat: needs quantized rows that differ only in number, not {parts!r:.300}")
+        raise ValueError(
+            "concat: the parts must have one format, and differ only in their number of rows, "
+            f"but they are {parts!r:.300}"
+        )
     form = forms.pop()._replace(shape=(sum(map(len, parts)), *parts[0].shape[1:]))
     codes, *scales = zip(
         *([wrap(array, part.device) for array in part._arrays()] for part in parts), strict=True
@@ -274,7 +277,10 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
             )
         return made(form, [join.concat(codes), *(column[0].copy() for column in scales)])
     if 0 in form.axes and any(len(part) % (form.block_size or 1) for part in parts[:-1]):
-        raise ValueError(f"concat: each part but the last must end with a whole block of {form.block_size}")
+        raise ValueError(
+            f"concat: each part but the last must end with a whole block of {form.block_size} rows, "
+            f"but the parts have {[*map(len, parts)]!r:.200} rows"
+        )
     return made(form, [join.concat(column) for column in (codes, *scales)])
 
 

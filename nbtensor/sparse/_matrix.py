@@ -235,8 +235,8 @@ def _from_csr_arrays(arrays: Sequence[Any], shape: Any, op: str) -> SparseMatrix
     data, indices, indptr = tensors = as_tensors(arrays, op)
     if data.ndim != 1 or indices.shape != data.shape or indptr.shape != (sizes[0] + 1,):
         raise ValueError(
-            f"{op}: data and indices must be vectors of one length, and indptr one of {sizes[0] + 1}, "
-            f"but their shapes are {data.shape}, {indices.shape} and {indptr.shape}"
+            f"{op}: data and indices must be vectors of equal length, and indptr a vector of length "
+            f"{sizes[0] + 1}, but their shapes are {data.shape}, {indices.shape} and {indptr.shape}"
         )
     if data.size and 0 in sizes:
         raise ValueError(f"{op}: a matrix of shape {sizes} has no room for {data.size} stored values")

@@ -74,9 +74,10 @@ def scaled_dot_product_attention(
         or q.shape[-1] != k.shape[-1]
         or k.shape[-2] != v.shape[-2]
     ):
+        lead = "..., heads" if enable_gqa else "..."
         raise ValueError(
-            f"{_OP}: needs (..., queries, width), (..., keys, width) and (..., keys, any), "
-            f"not {q.shape}, {k.shape} and {v.shape}"
+            f"{_OP}: query, key and value must have shapes ({lead}, queries, features), "
+            f"({lead}, keys, features) and ({lead}, keys, any), not {q.shape}, {k.shape} and {v.shape}"
         )
     if enable_gqa:
         k, v = _grouped(q, k, v)
@@ -117,7 +118,10 @@ def _grouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Repeat the heads of `k` and `v` until their counts agree, since the kernels take one group size."""
     heads = k.shape[-3], v.shape[-3]
     if any(not count or q.shape[-3] % count for count in heads):
-        raise ValueError(f"{_OP}: the heads of {k.shape} and {v.shape} must divide those of {q.shape}")
+        raise ValueError(
+            f"{_OP}: with enable_gqa, the {heads[0]} heads of key and the {heads[1]} of value must divide "
+            f"the {q.shape[-3]} of query"
+        )
     common = math.lcm(*heads) if q.shape[-3] else 0
     k, v = (x if x.shape[-3] in (1, common) else x.repeat(common // x.shape[-3], -3) for x in (k, v))
     return k, v
@@ -129,7 +133,10 @@ def _mask(given: TensorLike, q: Tensor, scores: Shape) -> Tensor:
     if not (mask.dtype.kind == "b" or dtypes.is_float(mask.dtype)):
         raise TypeError(f"{_OP}: the mask must be bools or floats, not {mask.dtype}; convert with astype")
     if not shapes.broadcasts_to(mask.shape, scores):
-        raise ValueError(f"{_OP}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
+        raise ValueError(
+            f"{_OP}: a mask of shape {mask.shape} does not broadcast to the scores, whose shape "
+            f"(..., queries, keys) is {scores}"
+        )
     return mask if mask.ndim else mask[None]
 
 

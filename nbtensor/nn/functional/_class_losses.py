@@ -207,7 +207,7 @@ class _Samples:
         target = as_tensor(target, op, x.device)
         self.x, self.target = (x[None], target[None]) if self.is_unbatched else (x, target)
         if not x.ndim or not self.x.shape[1]:
-            raise ValueError(f"{op}: the input must be (batch, classes, ...), not of shape {x.shape}")
+            raise ValueError(f"{op}: the input must have shape (batch, classes, ...), not {x.shape}")
         self.weight = None if weight is None else as_type(as_tensor(weight, op, x.device), x.dtype)
         require_shape(self.weight, self.x.shape[1:2], "the weight", op)
         common_device([x, target] if self.weight is None else [x, target, self.weight], op)
@@ -217,10 +217,14 @@ class _Samples:
         """Return the validated labels with a class axis, and each one's weight, or None if all weigh 1."""
         x, op = self.x, self.op
         if self.target.size and self.target.dtype.kind not in "iu":
-            raise TypeError(f"{op}: labels for shape {x.shape} must be integers, not {self.target.dtype}")
-        require_shape(
-            self.target, x.shape[:1] + x.shape[2:], f"for scores of shape {x.shape}, the labels", op
-        )
+            raise TypeError(
+                f"{op}: the labels for an input of shape {x.shape} must be integers, not {self.target.dtype}"
+            )
+        if self.target.shape != (shape := x.shape[:1] + x.shape[2:]):
+            raise ValueError(
+                f"{op}: for an input of shape {x.shape}, the labels must have shape {shape}, "
+                f"not {self.target.shape}"
+            )
         given = as_type(self.target, int64)
         plain = self.weight is None and given.size and not 0 <= ignore_index < x.shape[1]
         # As unsigned integers, negative labels are the greatest.

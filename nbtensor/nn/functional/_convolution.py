@@ -197,7 +197,8 @@ def _convolve(
     ):
         raise ValueError(
             f"{op}: a weight of shape {weight.shape} in {groups} groups does not fit an input of shape "
-            f"{x.shape}; it needs (filters, channels / groups) and {axes} more sizes"
+            f"{x.shape}; it must have shape (out_channels, in_channels / groups) followed by {axes} kernel "
+            "sizes, and groups must divide out_channels"
         )
     require_shape(bias, weight.shape[:1], "the bias", op)
     strides, dilations = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
@@ -207,7 +208,8 @@ def _convolve(
         output_sizes.append((before + x.shape[k - axes] + after - windows[-1].span) // strides[k] + 1)
     if min(output_sizes) < 1:
         raise ValueError(
-            f"{op}: a window of {kernel} with dilation {dilations} is larger than the padded {x.shape}"
+            f"{op}: a kernel of size {kernel} with dilation {dilations} is larger than the padded input, "
+            f"whose shape before padding is {x.shape}"
         )
     return as_type(
         apply_to_images(_CONVOLUTION, x, weight, bias, windows, groups, (len(weight), *output_sizes)), dtype

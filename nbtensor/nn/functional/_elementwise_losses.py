@@ -14,7 +14,7 @@ from nbtensor._ops.exponential import exp, log, log1p, sigmoid, softplus
 from nbtensor._ops.selection import maximum
 from nbtensor._ops.signatures import real_floating
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import LossReduction, as_type, floats, reduced, require_shape
+from nbtensor.nn.functional._arguments import LossReduction, as_type, floats, reduced
 
 _SQUARED_ERROR = Elementwise(
     "mse_loss",
@@ -173,7 +173,11 @@ def _pair(op: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
     (x,), dtype = floats(op, as_tensor(input, op, device_of([target])))
     y = as_tensor(target, op, x.device)
     dtypes.require_real(y.dtype, op)
-    require_shape(y, x.shape, "like the input, the target", op)
+    if y._array.shape != x._array.shape:
+        raise ValueError(
+            f"{op}: the target must have shape {x.shape}, like the input, not {y.shape}; "
+            "reshape or broadcast it first"
+        )
     return x, as_type(y, x.dtype), dtype
 
 

@@ -121,7 +121,7 @@ def _check_mode(x: Tensor, mode: str, align_corners: bool | None, antialias: boo
             f"spatial axes, not shape {x.shape}"
         )
     if align_corners is not None and mode in ANY_RANK_MODES:
-        raise ValueError(f"{OP}: mode {mode!r} takes no align_corners")
+        raise ValueError(f"{OP}: mode {mode!r} takes no align_corners; leave it as None")
     if antialias and MODE_RANKS.get(mode) != 2:
         raise ValueError(f"{OP}: antialias needs mode 'bilinear' or 'bicubic', not {mode!r}")
 
@@ -130,7 +130,7 @@ def _sizes_and_steps(x: Tensor, size: Any, scale: Any, recompute: bool | None) -
     """Return the output size of each spatial axis, and the spacing of its outputs in input samples."""
     lengths = x.shape[2:]
     if (size is None) == (scale is None):
-        raise ValueError(f"{OP}: give either size or scale_factor")
+        raise ValueError(f"{OP}: give either size or scale_factor, and not both")
     if size is None:
         factors = list(scale) if isinstance(scale, Sequence) else [scale] * len(lengths)
         if len(factors) != len(lengths) or not all(

@@ -105,7 +105,8 @@ def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: Tensor
     shape, sizes = x._array.shape, matrix._array.shape
     if len(sizes) != 2 or shape[-1:] != sizes[1:]:
         raise ValueError(
-            f"linear: an input (..., inputs) needs a weight (outputs, inputs), not {shape} and {sizes}"
+            "linear: the input and the weight must have shapes (..., in_features) and "
+            f"(out_features, in_features), not {shape} and {sizes}"
         )
     rows = x if len(shape) > 1 else x[None]
     if shift is None:

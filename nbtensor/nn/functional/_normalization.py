@@ -215,7 +215,8 @@ def group_norm(
     groups = shapes.as_int(num_groups, "num_groups", op)
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(
-            f"{op}: needs (batch, channels, ...) whose channels make {groups} groups, not {x.shape}"
+            f"{op}: the input must have shape (batch, channels, ...), with channels divisible into {groups} "
+            f"groups, not {x.shape}"
         )
     require_shape(weight, x.shape[1:2], "the weight", op)
     require_shape(bias, x.shape[1:2], "the bias", op)
@@ -252,9 +253,9 @@ def batch_norm(
     op, running = "batch_norm", {"running_mean": running_mean, "running_var": running_var}
     (x, weight, bias), dtype = floats(op, input, weight, bias)
     if x.ndim < 2:
-        raise ValueError(f"{op}: the input must be (batch, channels, ...), not of shape {x.shape}")
+        raise ValueError(f"{op}: the input must have shape (batch, channels, ...), not {x.shape}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
-        raise ValueError(f"{op}: needs both running_mean and running_var, or in training neither")
+        raise ValueError(f"{op}: needs both running_mean and running_var; with training=True, both may be None")
     statistics = [statistic.detach() for statistic in running.values() if isinstance(statistic, Tensor)]
     if len(statistics) < 2 and running_mean is not None:
         raise TypeError(f"{op}: running_mean and running_var must be tensors; asarray wraps an array")
@@ -289,7 +290,7 @@ def _over_rows(
     (x, weight, bias), dtype = floats(op, input, weight, bias)
     shape, own = shapes.as_shape(normalized_shape, op), x._array.shape
     if not shape or own[-len(shape) :] != shape:
-        raise ValueError(f"{op}: the input's shape {own} does not end with {shape}")
+        raise ValueError(f"{op}: the input's shape {own} does not end with normalized_shape={shape}")
     require_shape(weight, shape, "the weight", op)
     require_shape(bias, shape, "the bias", op)
     length = math.prod(shape)

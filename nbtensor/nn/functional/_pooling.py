@@ -45,7 +45,7 @@ def _sliding(
     firsts = np.where(starts < 0, starts % dilation, starts)
     counts = -((firsts - np.minimum(starts + span, length)) // dilation)
     if count < 1 or not length or counts.min() < 1:
-        raise ValueError(f"{op}: an axis of {length} is too short for windows of {span}")
+        raise ValueError(f"{op}: an axis of size {length} is too short for windows that span {span}")
     padded = np.minimum(starts + span, length + padding) - starts
     return _AxisWindows(
         np.stack([firsts, counts], 1),

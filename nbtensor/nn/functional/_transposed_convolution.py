@@ -91,7 +91,8 @@ def _transposed(
     if groups < 1 or len(kernel) != axes or 0 in kernel or len(weight) != channels or channels % groups:
         raise ValueError(
             f"{op}: a weight of shape {weight.shape} in {groups} groups does not fit an input of shape "
-            f"{x.shape}; it needs (channels, outputs / groups) and {axes} more sizes"
+            f"{x.shape}; it must have shape (in_channels, out_channels / groups) followed by {axes} kernel "
+            "sizes, and groups must divide in_channels"
         )
     outputs = weight.shape[1] * groups
     require_shape(bias, (outputs,), "the bias", op)
@@ -109,7 +110,7 @@ def _transposed(
     smallest = min_output_sizes(lengths, kernel, strides, paddings, dilations)
     output_sizes = [size + extra for size, extra in zip(smallest, extras, strict=True)]
     if min(*output_sizes, *lengths) < 1:
-        raise ValueError(f"{op}: an input of shape {x.shape} with padding {paddings} leaves no result")
+        raise ValueError(f"{op}: an input of shape {x.shape} with padding {paddings} gives an empty output")
     if max(groups, *lengths, *dilations) == 1 and not any(paddings + extras):
         return as_type(_from_one_pixel(x, weight, bias), dtype)
     windows = [*map(SlidingWindow, kernel, strides, dilations, (-crop for crop in paddings))]
