@@ -35,7 +35,7 @@ def device_count() -> int:
 
 
 def device_name(device: str = "cuda") -> str:
-    """Return the model name of a GPU.
+    """Return the model name of the GPU `device`, which is "cuda" or "cuda:N".
 
     Examples
     --------

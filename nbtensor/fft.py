@@ -56,6 +56,19 @@ _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the 1-D discrete Fourier transform along `axis`.
 
+    Parameters
+    ----------
+    x
+        A real or complex signal. Half precision is computed in float32, and integers in float64.
+    n
+        The length of the transform. `x` is cropped or padded with zeros to it. The default is the size of
+        `axis`.
+    axis
+        The axis to transform.
+    norm
+        Which direction is divided by the length: "backward" (the inverse transform), "forward", or "ortho" to
+        divide both by its square root.
+
     Examples
     --------
     >>> abs(nbt.fft.fft([1.0, 1.0]))
@@ -66,6 +79,8 @@ def fft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "ba
 
 def ifft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the 1-D inverse discrete Fourier transform along `axis`.
+
+    The parameters are those of `fft`.
 
     Examples
     --------
@@ -78,6 +93,8 @@ def ifft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "b
 def rfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the 1-D discrete Fourier transform of a real input, for the non-negative frequencies.
 
+    A signal of length `n` gives ``n // 2 + 1`` values. The parameters are those of `fft`.
+
     Examples
     --------
     >>> nbt.fft.rfft([1.0, 1.0, 1.0, 1.0])
@@ -87,7 +104,10 @@ def rfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "b
 
 
 def irfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return the inverse of `rfft`, which is real. For `m` inputs, `n` defaults to ``2 * (m - 1)``.
+    """Return the inverse of `rfft`, which is real.
+
+    `n` is the length of the result. For `m` inputs it defaults to ``2 * (m - 1)``, so pass it to recover a
+    signal of odd length. The other parameters are those of `fft`.
 
     Examples
     --------
@@ -100,6 +120,8 @@ def irfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "
 def hfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """Return the discrete Fourier transform of a Hermitian signal, given its first half. The result is real.
 
+    The parameters are those of `irfft`.
+
     Examples
     --------
     >>> nbt.fft.hfft([1.0, 1.0, 1.0])
@@ -109,7 +131,9 @@ def hfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "b
 
 
 def ihfft(x: TensorLike, /, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
-    """Return the inverse of `hfft`.
+    """Return the inverse of `hfft`, for a real input.
+
+    A length of `n` gives ``n // 2 + 1`` values. The parameters are those of `fft`.
 
     Examples
     --------
@@ -128,6 +152,19 @@ def fftn(
 ) -> Tensor:
     """Return the N-D discrete Fourier transform over `axes`, by default all of them.
 
+    Parameters
+    ----------
+    x
+        A real or complex signal.
+    s
+        The length of the transform along each of `axes`. `x` is cropped or padded with zeros to it, and -1
+        keeps an axis's size.
+    axes
+        The axes to transform. If only `s` is given, they are the last ``len(s)``.
+    norm
+        Which direction is divided by the length: "backward" (the inverse transform), "forward", or "ortho" to
+        divide both by its square root.
+
     Examples
     --------
     >>> nbt.fft.fftn(nbt.ones((2, 3))).shape
@@ -144,6 +181,8 @@ def ifftn(
     norm: Norm = "backward",
 ) -> Tensor:
     """Return the N-D inverse discrete Fourier transform over `axes`, by default all of them.
+
+    The parameters are those of `fftn`.
 
     Examples
     --------
@@ -162,7 +201,7 @@ def rfftn(
 ) -> Tensor:
     """Return the N-D discrete Fourier transform of a real input.
 
-    The last of `axes` holds only the non-negative frequencies.
+    The last of `axes` holds only the non-negative frequencies. The parameters are those of `fftn`.
 
     Examples
     --------
@@ -179,7 +218,10 @@ def irfftn(
     axes: Sequence[int] | None = None,
     norm: Norm = "backward",
 ) -> Tensor:
-    """Return the inverse of `rfftn`.
+    """Return the inverse of `rfftn`, which is real.
+
+    `s` is the shape of the result along `axes`. By default the last of them, of size `m`, gives ``2 * (m -
+    1)`` values. The other parameters are those of `fftn`.
 
     Examples
     --------
@@ -194,6 +236,8 @@ def fft2(
 ) -> Tensor:
     """Return the 2-D discrete Fourier transform, by default over the last two axes.
 
+    The parameters are those of `fftn`.
+
     Examples
     --------
     >>> nbt.fft.fft2(nbt.ones((2, 3))).shape
@@ -206,6 +250,8 @@ def ifft2(
     x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
 ) -> Tensor:
     """Return the 2-D inverse discrete Fourier transform, by default over the last two axes.
+
+    The parameters are those of `fftn`.
 
     Examples
     --------
@@ -220,7 +266,7 @@ def rfft2(
 ) -> Tensor:
     """Return the 2-D discrete Fourier transform of a real input.
 
-    The last of `axes` holds only the non-negative frequencies.
+    The last of `axes` holds only the non-negative frequencies. The parameters are those of `fftn`.
 
     Examples
     --------
@@ -233,7 +279,9 @@ def rfft2(
 def irfft2(
     x: TensorLike, /, s: Sequence[int] | None = None, axes: Sequence[int] = (-2, -1), norm: Norm = "backward"
 ) -> Tensor:
-    """Return the inverse of `rfft2`.
+    """Return the inverse of `rfft2`, which is real.
+
+    The parameters are those of `irfftn`.
 
     Examples
     --------

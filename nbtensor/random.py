@@ -35,8 +35,10 @@ class Generator:
     """A seeded random number generator, like `numpy.random.Generator`. This module has no global state.
 
     In each method, `size` is the output's shape, and defaults to the broadcast shape of the distribution's
-    parameters. `dtype` defaults to float64 for floats and int64 for integers. Gradients flow to the
-    parameters of `normal`, `uniform` and `exponential` by reparameterization, and through `choice` and
+    parameters. `dtype` defaults to float64 for floats and int64 for integers, but `normal`, `uniform` and
+    `exponential` follow the float dtype of their parameters. `device` defaults to that of the parameters.
+
+    Gradients flow to the parameters of those three by reparameterization, and through `choice` and
     `permutation`. A generator can be pickled and copied.
 
     Parameters
@@ -217,6 +219,7 @@ class Generator:
         """Sample from `x` along `axis`, with or without replacement.
 
         An integer `x` means ``arange(x)``. `p` gives each entry's probability, and is uniform by default.
+        In the result, the shape `size` takes the place of `axis`. By default one entry is drawn.
         """
         if not isinstance(x, int):
             x = _population(as_tensor(x, "choice", device_of([p])), "choice")

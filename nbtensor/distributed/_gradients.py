@@ -33,6 +33,8 @@ def value_and_grad(
     shards
         A Dask array, a tuple of Dask arrays with equally many rows (such as inputs and targets), or a list of
         shards.
+    client
+        The Dask client to run on. The default is the current one.
 
     Examples
     --------
@@ -60,7 +62,9 @@ def _zipped_shards(shards: Shards) -> list[Lazy]:
     if not (isinstance(shards, tuple) and shards and all(isinstance(x, dask.array.Array) for x in shards)):
         return row_shards(shards, "value_and_grad")
     if any(x.ndim and math.isnan(x.shape[0]) for x in shards):
-        raise ValueError("value_and_grad: an array's number of rows is unknown; call compute_chunk_sizes() on each array")
+        raise ValueError(
+            "value_and_grad: an array's number of rows is unknown; call compute_chunk_sizes() on each array"
+        )
     if len({x.shape[:1] for x in shards}) > 1:
         raise ValueError(
             f"value_and_grad: the arrays must have the same number of rows, but their shapes are "

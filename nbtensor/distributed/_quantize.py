@@ -38,6 +38,15 @@ def quantize(
     workers, where `nearest` can search them. Once they are gathered, `quant.concat` joins them. A given
     `scale` and `offset` apply to every shard.
 
+    Parameters
+    ----------
+    x
+        A Dask array, which is split along its first axis, or a list of futures, delayed values or tensors.
+    scheme, axis, block_size, symmetric, clip, scale, offset
+        See `quant.quantize`.
+    client
+        The Dask client to run on. The default is the current one.
+
     Examples
     --------
     >>> shards = nbt.distributed.quantize([nbt.Tensor([1.0, 2.0]), nbt.Tensor([127.0])], "int8", axis=None)

@@ -35,6 +35,17 @@ def top_k(
 ) -> TopK:
     """Return `nbtensor.top_k` of a Dask array, or of a list of shards concatenated along `axis`.
 
+    The values and indices are local tensors. The indices count along the whole axis, across the shards.
+
+    Parameters
+    ----------
+    x
+        A Dask array, or a list of futures, delayed values or tensors.
+    k, axis, mode
+        See `nbtensor.top_k`.
+    client
+        The Dask client to run on. The default is the current one.
+
     Examples
     --------
     >>> nbt.distributed.top_k([nbt.Tensor([1, 7]), nbt.Tensor([7, 9])], 2)
@@ -63,6 +74,16 @@ def nearest(
     """Return `nbtensor.nearest` over the rows of a Dask array, or of a list of float or quantized shards.
 
     Only the queries, and each shard's `k` best results per query, are transferred.
+
+    Parameters
+    ----------
+    queries, k, metric
+        See `nbtensor.nearest`.
+    corpus
+        A Dask array, or a list of futures, delayed values or tensors, such as `distributed.quantize` returns.
+        The indices count rows across all the shards.
+    client
+        The Dask client to run on. The default is the current one.
 
     Examples
     --------

@@ -61,6 +61,10 @@ def save_gguf(
 
     Parameters
     ----------
+    path
+        The file to write.
+    tensors
+        A flat dict from names to tensors, NumPy arrays or quantized tensors.
     metadata
         Strings, numbers and lists of them, as `load_metadata` returns. NumPy values keep their dtypes.
         "general.file_type" is set from the tensors.

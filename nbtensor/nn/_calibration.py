@@ -135,7 +135,10 @@ def _gradients(seeds: dict[Node, Tensor], nodes: set[Node]) -> dict[Node, Tensor
     try:
         return Walk(ancestry(list(seeds)), nodes).run(seeds, free=True) if seeds else {}
     except RuntimeError as error:
-        warn(f"quantize: calibration uses the layers' inputs alone, since the backward pass failed: {error}", NbtensorWarning)
+        warn(
+            f"quantize: calibration uses the layers' inputs alone, since the backward pass failed: {error}",
+            NbtensorWarning,
+        )
         return {}
 
 

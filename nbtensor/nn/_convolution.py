@@ -115,6 +115,8 @@ class Conv2d(_Convolution):
         Whether to add a learnable bias.
     padding_mode
         "zeros", "reflect", "replicate" or "circular".
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------
@@ -205,8 +207,23 @@ class ConvTranspose1d(_TransposedConvolution):
 class ConvTranspose2d(_TransposedConvolution):
     """A 2-D transposed convolution over inputs of shape (batch, channels, height, width).
 
-    See `functional.conv_transpose2d` for the parameters. `weight` and `bias` are initialized uniformly within
-    ``1 / sqrt(n)`` of zero, where `n` is ``out_channels / groups`` times the kernel's area.
+    `weight` and `bias` are initialized uniformly within ``1 / sqrt(n)`` of zero, where `n` is ``out_channels
+    / groups`` times the kernel's area.
+
+    Parameters
+    ----------
+    in_channels, out_channels
+        The number of channels in the input and in the output.
+    kernel_size
+        The size of the kernel, as one integer or as (height, width).
+    stride, padding, output_padding, groups, dilation
+        See `functional.conv_transpose2d`. A call may pass `output_size` to override `output_padding`.
+    bias
+        Whether to add a learnable bias.
+    padding_mode
+        Only "zeros" is supported.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

@@ -26,6 +26,15 @@ class Linear(Module):
     After `quantize`, `weight` is a `QuantizedTensor`, and the layer calls `quant.linear` with its
     `activations` attribute.
 
+    Parameters
+    ----------
+    in_features, out_features
+        The size of the last axis of the input and of the output. Any other axes are batch axes.
+    bias
+        Whether to add a learnable bias.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
+
     Examples
     --------
     >>> nbt.nn.Linear(4, 2)(nbt.ones((5, 4), nbt.float32)).shape
@@ -61,6 +70,17 @@ class Embedding(Module):
     distribution. Row `padding_idx` is initialized to zero, and gets no gradient.
 
     After `quantize`, `weight` is a `QuantizedTensor`, and a call dequantizes only the rows that it looks up.
+
+    Parameters
+    ----------
+    num_embeddings
+        The number of rows. Indices run from 0 to ``num_embeddings - 1``.
+    embedding_dim
+        The size of each vector. The output has the shape of the indices, followed by this size.
+    padding_idx
+        The index of the padding token, if there is one.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

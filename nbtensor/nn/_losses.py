@@ -21,7 +21,13 @@ class _Loss(Module):
 
 
 class CrossEntropyLoss(_Loss):
-    """The cross-entropy loss between logits and targets. See `functional.cross_entropy`."""
+    """The cross-entropy loss between logits and targets. See `functional.cross_entropy`.
+
+    Examples
+    --------
+    >>> nbt.nn.CrossEntropyLoss()([[0.0, 0.0]], [1])
+    Tensor(0.69314718)
+    """
 
     _shown = ("ignore_index", "reduction", "label_smoothing")
 
@@ -43,7 +49,13 @@ class CrossEntropyLoss(_Loss):
 
 
 class NLLLoss(_Loss):
-    """The negative log-likelihood loss. See `functional.nll_loss`."""
+    """The negative log-likelihood loss. See `functional.nll_loss`.
+
+    Examples
+    --------
+    >>> nbt.nn.NLLLoss()([[-1.0, -3.0]], [1])
+    Tensor(3.)
+    """
 
     _shown = ("ignore_index", "reduction")
 
@@ -60,7 +72,13 @@ class NLLLoss(_Loss):
 
 
 class MSELoss(_Loss):
-    """The mean squared error. See `functional.mse_loss`."""
+    """The mean squared error. See `functional.mse_loss`.
+
+    Examples
+    --------
+    >>> nbt.nn.MSELoss(reduction="sum")([1.0, 2.0], [1.0, 5.0])
+    Tensor(9.)
+    """
 
     def __init__(self, *, reduction: LossReduction = "mean") -> None:
         super().__init__(reduction)
@@ -70,7 +88,13 @@ class MSELoss(_Loss):
 
 
 class BCELoss(_Loss):
-    """The binary cross-entropy loss of probabilities. See `functional.binary_cross_entropy`."""
+    """The binary cross-entropy loss of probabilities. See `functional.binary_cross_entropy`.
+
+    Examples
+    --------
+    >>> nbt.nn.BCELoss()([0.5], [1.0])
+    Tensor(0.69314718)
+    """
 
     def __init__(self, weight: TensorLike | None = None, *, reduction: LossReduction = "mean") -> None:
         super().__init__(reduction, weight=weight)
@@ -80,7 +104,13 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """The binary cross-entropy loss of logits. See `functional.binary_cross_entropy_with_logits`."""
+    """The binary cross-entropy loss of logits. See `functional.binary_cross_entropy_with_logits`.
+
+    Examples
+    --------
+    >>> nbt.nn.BCEWithLogitsLoss()([0.0], [1.0])
+    Tensor(0.69314718)
+    """
 
     def __init__(
         self,
@@ -98,7 +128,13 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
-    """The Kullback-Leibler divergence loss. See `functional.kl_div`."""
+    """The Kullback-Leibler divergence loss. See `functional.kl_div`.
+
+    Examples
+    --------
+    >>> nbt.nn.KLDivLoss(reduction="batchmean")(nbt.log([[0.5, 0.5]]), [[1.0, 0.0]])
+    Tensor(0.69314718)
+    """
 
     _shown = ("reduction", "log_target")
 

@@ -60,7 +60,7 @@ class Module(Hinted):
     _hooks_after_forward: tuple[Hook, ...] = ()
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        """Compute the module's output. Subclasses override this, and calling the module runs it."""
+        """Compute the output. Call the module itself, as in ``module(x)``, so that its hooks run too."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -122,7 +122,8 @@ class Module(Hinted):
         """Call ``hook(module, args)`` before each `forward`. A result other than None replaces `args`.
 
         With `with_kwargs`, the call is ``hook(module, args, kwargs)``, and may return ``(args, kwargs)``.
-        Hooks run in the order they were registered, but `prepend` puts this one first.
+        Hooks run in the order they were registered, but `prepend` puts this one first. The result's `remove`
+        method removes the hook.
         """
         entry = Hook(hook, bool(with_kwargs))
         return _hooks.register(self, "_hooks_before_forward", entry, prepend, "register_forward_pre_hook")
@@ -138,7 +139,8 @@ class Module(Hinted):
         """Call ``hook(module, args, output)`` after `forward`. A result other than None replaces `output`.
 
         With `with_kwargs`, the call is ``hook(module, args, kwargs, output)``. With `always_call`, the hook
-        also runs after an exception, in which case `output` may be None.
+        also runs after an exception, in which case `output` may be None. `prepend` puts this hook before the
+        others. To remove the hook, call the result's `remove` method, or use it in a ``with`` statement.
 
         Examples
         --------
@@ -155,15 +157,18 @@ class Module(Hinted):
         return _distinct((name, value) for name, value in vars(self).items() if isinstance(value, Module))
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
-        """Yield this module and all its descendants, with their dotted names."""
+        """Yield this module and all its descendants, with their dotted names, which start with `prefix`."""
         return _distinct(self._tree(prefix))
 
     def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
-        """Yield the parameters with their dotted names: a module's own first, in the order they were set."""
+        """Yield the parameters with their dotted names: a module's own first, in the order they were set.
+
+        The names start with `prefix`. If `recurse` is False, the parameters of submodules are left out.
+        """
         return _distinct(self._tensors(prefix, recurse, Module._parameter_names))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Yield the buffers with their dotted names."""
+        """Yield the buffers with their dotted names. The parameters are those of `named_parameters`."""
         return _distinct(self._tensors(prefix, recurse, lambda module: module._buffers))
 
     def children(self) -> Iterator[Module]:
@@ -282,7 +287,7 @@ class Module(Hinted):
         return self
 
     def extra_repr(self) -> str:
-        """Return the settings that the repr shows."""
+        """Return the settings that the repr shows. Override this to describe your own layer."""
         values = {name: getattr(self, name) for name in self._shown}
         for name in self._quantizable:
             if isinstance(x := getattr(self, name, None), QuantizedTensor):

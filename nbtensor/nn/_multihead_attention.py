@@ -50,6 +50,10 @@ class MultiheadAttention(Module):
         Append a learned key and value, or a key and value of zeros, to each sequence. Masks never hide them.
     kdim, vdim
         The number of features in the keys and in the values. The default is `embed_dim`.
+    batch_first
+        Whether the batch axis comes before the length in the inputs and the output.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

@@ -15,10 +15,20 @@ from nbtensor.nn.functional._arguments import Sizes
 
 
 class LayerNorm(Module):
-    """Layer normalization over the trailing axes, whose shape is `normalized_shape`.
+    """Layer normalization over the trailing axes. See `functional.layer_norm`.
 
-    With `elementwise_affine`, the layer learns a `weight` and a `bias`, initialized to ones and zeros. See
-    `functional.layer_norm`.
+    Parameters
+    ----------
+    normalized_shape
+        The shape of the trailing axes. An integer means only the last axis.
+    eps
+        Added to the variance, for numerical stability.
+    elementwise_affine
+        Whether to learn a `weight` and a `bias` of that shape, initialized to ones and zeros.
+    bias
+        If False, only the `weight` is learned.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------
@@ -47,9 +57,19 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """Root mean square normalization over the trailing axes, whose shape is `normalized_shape`.
+    """Root mean square normalization over the trailing axes. See `functional.rms_norm`.
 
-    With `elementwise_affine`, the layer learns a `weight`, initialized to ones. See `functional.rms_norm`.
+    Parameters
+    ----------
+    normalized_shape
+        The shape of the trailing axes. An integer means only the last axis.
+    eps
+        Added to the mean square. The default is the machine epsilon of float32, or of float64 for such
+        inputs.
+    elementwise_affine
+        Whether to learn a `weight` of that shape, initialized to ones.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------
@@ -76,10 +96,22 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
-    """Group normalization of inputs of shape (batch, channels, ...).
+    """Group normalization of inputs of shape (batch, channels, ...). See `functional.group_norm`.
 
-    With `affine`, the layer learns a per-channel `weight` and `bias`, initialized to ones and zeros. See
-    `functional.group_norm`.
+    Parameters
+    ----------
+    num_groups
+        The number of groups of consecutive channels, which must divide `num_channels`.
+    num_channels
+        The size of axis 1 of the input.
+    eps
+        Added to the variance, for numerical stability.
+    affine
+        Whether to learn a per-channel `weight` and `bias`, initialized to ones and zeros.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
+    bias
+        If False, only the `weight` is learned.
 
     Examples
     --------
@@ -193,6 +225,8 @@ class BatchNorm2d(_BatchNorm):
         Whether to learn a per-channel `weight` and `bias`.
     track_running_stats
         Whether to keep running statistics. If False, the batch's statistics are always used.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

@@ -24,7 +24,8 @@ _skipping = ContextVar("nbtensor_skipping_init", default=False)
 class Parameter(Tensor):
     """A tensor that is registered as a parameter when it is assigned to an attribute of a `Module`.
 
-    `data` is copied.
+    `data` is copied, and keeps its dtype. Python floats give float64, whereas layers default to float32. Set
+    `requires_grad` to False for a frozen parameter.
 
     Examples
     --------

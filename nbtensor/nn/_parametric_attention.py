@@ -40,6 +40,8 @@ class ParametricAttention(Module):
         ``1 / width``.
     hard
         Use hard attention: the first highest-scoring row of each sequence gets weight 1, and the others 0.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

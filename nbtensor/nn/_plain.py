@@ -35,7 +35,13 @@ class Identity(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Flatten(_Plain):
-    """Flatten the axes from `start_axis` to `end_axis` into one. The default keeps only the batch axis."""
+    """Flatten the axes from `start_axis` to `end_axis` into one. The default keeps only the batch axis.
+
+    Examples
+    --------
+    >>> nbt.nn.Flatten()(nbt.ones((2, 3, 8, 8))).shape
+    (2, 192)
+    """
 
     start_axis: int = 1
     end_axis: int = -1
@@ -53,7 +59,13 @@ class Flatten(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Dropout(_Plain):
-    """Zero each element with probability `p` during training. See `functional.dropout`."""
+    """Zero each element with probability `p` during training. See `functional.dropout`.
+
+    Examples
+    --------
+    >>> nbt.nn.Dropout(0.5).eval()([1.0, 2.0])
+    Tensor([1., 2.])
+    """
 
     p: float = 0.5
     inplace: bool = False
@@ -163,7 +175,13 @@ class LogSoftmax(_Plain):
 
 @dataclass(eq=False, repr=False)
 class MaxPool1d(_Plain):
-    """1-D max pooling. See `functional.max_pool1d`."""
+    """1-D max pooling. See `functional.max_pool1d`.
+
+    Examples
+    --------
+    >>> nbt.nn.MaxPool1d(2)(nbt.ones((2, 3, 8))).shape
+    (2, 3, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -179,7 +197,13 @@ class MaxPool1d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class MaxPool2d(_Plain):
-    """2-D max pooling. See `functional.max_pool2d`."""
+    """2-D max pooling. See `functional.max_pool2d`.
+
+    Examples
+    --------
+    >>> nbt.nn.MaxPool2d(2)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 4, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -195,7 +219,13 @@ class MaxPool2d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AvgPool1d(_Plain):
-    """1-D average pooling. See `functional.avg_pool1d`."""
+    """1-D average pooling. See `functional.avg_pool1d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AvgPool1d(2)(nbt.ones((2, 3, 8))).shape
+    (2, 3, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -211,7 +241,13 @@ class AvgPool1d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AvgPool2d(_Plain):
-    """2-D average pooling. See `functional.avg_pool2d`."""
+    """2-D average pooling. See `functional.avg_pool2d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AvgPool2d(2)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 4, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -227,7 +263,13 @@ class AvgPool2d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AdaptiveAvgPool1d(_Plain):
-    """1-D average pooling to a given output size. See `functional.adaptive_avg_pool1d`."""
+    """1-D average pooling to a given output size. See `functional.adaptive_avg_pool1d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AdaptiveAvgPool1d(1)(nbt.ones((2, 3, 8))).shape
+    (2, 3, 1)
+    """
 
     output_size: Sizes
 
@@ -237,7 +279,13 @@ class AdaptiveAvgPool1d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class AdaptiveAvgPool2d(_Plain):
-    """2-D average pooling to a given output size. See `functional.adaptive_avg_pool2d`."""
+    """2-D average pooling to a given output size. See `functional.adaptive_avg_pool2d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AdaptiveAvgPool2d(1)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 1, 1)
+    """
 
     output_size: Sizes
 
@@ -247,7 +295,13 @@ class AdaptiveAvgPool2d(_Plain):
 
 @dataclass(eq=False, repr=False)
 class Upsample(_Plain):
-    """Resize the spatial axes by interpolation. See `functional.interpolate`."""
+    """Resize the spatial axes by interpolation. See `functional.interpolate`.
+
+    Examples
+    --------
+    >>> nbt.nn.Upsample(scale_factor=2)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 16, 16)
+    """
 
     size: Sizes | None = None
     scale_factor: Factors | None = None

@@ -50,6 +50,8 @@ def quantize(
 
     Parameters
     ----------
+    module
+        A model, or a single layer.
     scheme, axis, block_size, symmetric, clip
         See `quant.quantize`. `scheme` may also be None for no quantization, a dict of these arguments and
         `activations`, or a list of such candidates. Without a `budget`, each layer takes the first candidate

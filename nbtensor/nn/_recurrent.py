@@ -107,7 +107,9 @@ class _Cell(_Recurrent):
 class LSTMCell(_Cell):
     """A long short-term memory cell, which computes one time step of `LSTM`.
 
-    It maps an input of shape (batch, input_size) and a state ``(h, c)`` to the next state.
+    It maps an input of shape (batch, input_size) and a state ``(h, c)`` to the next state. `h` and `c` have
+    shape (batch, hidden_size), and default to zeros. The batch axis is optional. The parameters are those of
+    `LSTM`.
 
     Examples
     --------
@@ -128,7 +130,9 @@ class LSTMCell(_Cell):
 class GRUCell(_Cell):
     """A gated recurrent unit cell, which computes one time step of `GRU`.
 
-    It maps an input of shape (batch, input_size) and a hidden state to the next hidden state.
+    It maps an input of shape (batch, input_size) and a hidden state to the next hidden state. The state has
+    shape (batch, hidden_size), and defaults to zeros. The batch axis is optional. The parameters are those of
+    `LSTM`.
 
     Examples
     --------
@@ -231,12 +235,18 @@ class LSTM(_Layers):
         The number of features in the input and in the hidden state.
     num_layers
         The number of stacked layers.
+    bias
+        Whether the gates have biases.
+    batch_first
+        Whether the batch axis comes first in the input and the outputs. It does not affect `h` and `c`.
     dropout
         The dropout probability between layers, during training.
     bidirectional
         Also run each layer in reverse with separate weights, and concatenate the two outputs.
     proj_size
         If not 0, `h` is projected to this width at each step.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

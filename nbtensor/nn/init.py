@@ -53,7 +53,8 @@ _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "se
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """Return the recommended gain for a nonlinearity: a factor on the weights' standard deviation.
 
-    `param` is the negative slope of "leaky_relu", by default 0.01.
+    `nonlinearity` is "relu", "leaky_relu", "selu", "tanh", "sigmoid", "linear", or a convolution's name such
+    as "conv2d". `param` is the negative slope of "leaky_relu", by default 0.01.
 
     Examples
     --------
@@ -238,6 +239,7 @@ def kaiming_uniform_(
 
     The values are uniform within ``calculate_gain(nonlinearity, a) * sqrt(3 / fan)`` of zero. `mode` selects
     the fan: "fan_in" preserves the variance of the activations, and "fan_out" that of the gradients.
+    `nonlinearity` names the activation after the layer, and `a` is its negative slope if it is "leaky_relu".
 
     Examples
     --------
@@ -257,8 +259,8 @@ def kaiming_normal_(
 ) -> TensorT:
     """Fill `tensor` by Kaiming (He) normal initialization.
 
-    The standard deviation is ``calculate_gain(nonlinearity, a) / sqrt(fan)``. See `kaiming_uniform_` for
-    `mode`.
+    The standard deviation is ``calculate_gain(nonlinearity, a) / sqrt(fan)``. The parameters are those of
+    `kaiming_uniform_`.
 
     Examples
     --------

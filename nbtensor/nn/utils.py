@@ -33,6 +33,8 @@ def clip_grad_norm_(
 
     Parameters
     ----------
+    parameters
+        A tensor, or several such as ``module.parameters()``. Those with no gradient are skipped.
     max_norm
         The maximum norm of all the gradients, viewed as one vector.
     norm_type

@@ -34,6 +34,13 @@ _STATE_ATTRIBUTES = {"add_param_group", "defaults", "load_state_dict", "param_gr
 class Optimizer:
     """The base class of optimizers. To write your own, subclass it and define `step`.
 
+    Parameters
+    ----------
+    params
+        The tensors to optimize, (name, tensor) pairs, or parameter groups: dicts with "params" and options.
+    defaults
+        The options, such as "lr", of each group that does not set its own.
+
     Attributes
     ----------
     param_groups

@@ -23,7 +23,8 @@ __all__ = ["CosineAnnealingLR", "LRScheduler", "LambdaLR", "LinearLR", "Sequenti
 class LRScheduler:
     """The base class of learning rate schedulers. To write your own, subclass it and define `get_lr`.
 
-    `last_epoch` is the number of steps so far.
+    `last_epoch` is the number of steps so far, and `base_lrs` holds each parameter group's initial learning
+    rate. Creating a scheduler sets the rates of `optimizer` for step 0.
     """
 
     _unsaved: tuple[str, ...] = ("optimizer",)
@@ -102,9 +103,15 @@ class StepLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.StepLR(nbt.optim.SGD([nbt.zeros(1)], lr=1.0), 2, 0.5)
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(4)]
-    [1.0, 0.5, 0.5, 0.25]
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.StepLR(sgd, step_size=2, gamma=0.5)
+    >>> for _ in range(4):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [1.0]
+    [0.5]
+    [0.5]
+    [0.25]
     """
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
@@ -123,9 +130,13 @@ class CosineAnnealingLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.CosineAnnealingLR(nbt.optim.SGD([nbt.zeros(1)], lr=1.0), 2)
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(2)]
-    [0.5, 0.0]
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.CosineAnnealingLR(sgd, T_max=2)
+    >>> for _ in range(2):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [0.5]
+    [0.0]
     """
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
@@ -143,9 +154,14 @@ class LinearLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.LinearLR(nbt.optim.SGD([nbt.zeros(1)], lr=1.0), 0, total_iters=2)
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(3)]
-    [0.5, 1.0, 1.0]
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.LinearLR(sgd, start_factor=0, total_iters=2)
+    >>> for _ in range(3):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [0.5]
+    [1.0]
+    [1.0]
     """
 
     def __init__(
@@ -175,9 +191,13 @@ class LambdaLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.LambdaLR(nbt.optim.SGD([nbt.zeros(1)], 1.0), lambda k: 0.5**k)
-    >>> schedule.step() or schedule.get_last_lr()
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.LambdaLR(sgd, lambda step: 0.5**step)
+    >>> for _ in range(2):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
     [0.5]
+    [0.25]
     """
 
     _unsaved = ("optimizer", "lr_lambda")
@@ -201,15 +221,21 @@ class LambdaLR(LRScheduler):
 class SequentialLR(LRScheduler):
     """Run several schedulers one after another.
 
-    At each step in `milestones`, the next scheduler takes over, starting from the initial learning rate.
+    At each step in `milestones`, the next scheduler takes over, starting from the initial learning rate. So
+    there is one milestone fewer than `schedulers`, all of which must use `optimizer`.
 
     Examples
     --------
     >>> from nbtensor.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
     >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
     >>> schedule = SequentialLR(sgd, [LinearLR(sgd, 0, total_iters=2), CosineAnnealingLR(sgd, 2)], [2])
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(4)]
-    [0.5, 1.0, 0.5, 0.0]
+    >>> for _ in range(4):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [0.5]
+    [1.0]
+    [0.5]
+    [0.0]
     """
 
     _unsaved = ("optimizer", "schedulers")

@@ -39,6 +39,12 @@ def linear(
 
     Parameters
     ----------
+    x
+        The inputs, of shape (..., inputs). The result has shape (..., outputs).
+    weights
+        A matrix from `quantize`.
+    bias
+        An optional bias of shape (outputs,).
     activations
         "float" uses `x` as it is. "int8" first quantizes `x` dynamically, as `fake_quantize` does: with one
         scale per 32 values if the weights are in blocks, and otherwise one per vector. With an integer

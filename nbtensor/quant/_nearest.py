@@ -58,9 +58,16 @@ def nearest(
         Vectors of shape (..., size).
     corpus
         A matrix of shape (rows, size). A `QuantizedTensor` gives the results of its dequantized values.
+    k
+        The number of neighbours, which is at most the number of rows.
     metric
         "dot" and "cosine" find the largest similarity, and "l2" the smallest Euclidean distance. A zero
         vector has a cosine of 0.
+
+    Returns
+    -------
+    Nearest
+        A named tuple of `values` and `indices`, each of shape (..., k). For "l2", the values are distances.
 
     Examples
     --------

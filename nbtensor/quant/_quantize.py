@@ -241,6 +241,12 @@ class Error(NamedTuple):
 def error(x: TensorLike, quantized: QuantizedTensor, /) -> Error:
     """Return the maximum, root mean square and relative errors of `quantized` against the original `x`.
 
+    Returns
+    -------
+    Error
+        A named tuple of floats: `largest`, `rms`, and `relative`, which is the norm of the errors divided by
+        the norm of `x`.
+
     Examples
     --------
     >>> x = nbt.asarray([7.0, 0.5, 0.0, -7.0])

@@ -111,7 +111,7 @@ class QuantizedTensor:
             return apply(_DECODE, *parts, form=form)
 
     def to(self, device: str, /) -> QuantizedTensor:
-        """Return this quantized tensor on `device`."""
+        """Return this quantized tensor on `device`, such as "cpu" or "cuda"."""
         return made(self._format, [part.to(device) for part in self._parts])
 
     def __len__(self) -> int:

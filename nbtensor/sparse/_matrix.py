@@ -309,7 +309,7 @@ def asarray(
 
 
 def csr_array(arrays: tuple[TensorLike, TensorLike, TensorLike], /, shape: Sequence[int]) -> SparseMatrix:
-    """Create a CSR matrix from ``(data, indices, indptr)``, without copying them.
+    """Create a CSR matrix of shape (rows, columns) from ``(data, indices, indptr)``, without copying them.
 
     Row `i` holds the values ``data[indptr[i]:indptr[i + 1]]``, in the columns
     ``indices[indptr[i]:indptr[i + 1]]``, which need not be sorted. Gradients flow to `data`.
@@ -330,8 +330,11 @@ def csr_array(arrays: tuple[TensorLike, TensorLike, TensorLike], /, shape: Seque
 def solve(matrix: Any, b: TensorLike, /) -> Tensor:
     """Solve ``matrix @ x == b`` for `x`, on the CPU. `b` is a vector, a matrix or a stack of matrices.
 
-    SuperLU computes an LU factorization, which the matrix caches until its values change. Gradients and later
-    solves reuse it. A singular matrix raises LinAlgError, and a matrix that is not finite gives NaN.
+    `matrix` is a square `SparseMatrix` or SciPy sparse matrix. Gradients flow to `b` and to the stored
+    values.
+
+    SuperLU computes an LU factorization, which a `SparseMatrix` caches until its values change. Gradients and
+    later solves reuse it. A singular matrix raises LinAlgError, and a matrix that is not finite gives NaN.
 
     Examples
     --------

@@ -24,6 +24,8 @@ GELU_CUBIC = 0.044715
 def relu(input: TensorLike, inplace: bool = False) -> Tensor:
     """Apply the rectified linear unit, ``maximum(input, 0)``.
 
+    With `inplace`, the result is written to `input`, which must be a tensor.
+
     Examples
     --------
     >>> nbt.nn.functional.relu([-1.0, 2.0])
@@ -45,6 +47,8 @@ _LEAKY_RELU = Elementwise(
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Apply leaky ReLU: `input` where it is positive, and ``negative_slope * input`` elsewhere.
 
+    With `inplace`, the result is written to `input`.
+
     Examples
     --------
     >>> nbt.nn.functional.leaky_relu([-1.0, 2.0])
@@ -65,6 +69,8 @@ _ELU = Elementwise(
 
 def elu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Apply ELU: `input` where it is positive, and ``alpha * (exp(input) - 1)`` elsewhere.
+
+    With `inplace`, the result is written to `input`.
 
     Examples
     --------
@@ -90,6 +96,8 @@ _SILU = Elementwise("silu", "chain(sigmoid(x), x)", None, _silu_rule, signature=
 
 def silu(input: TensorLike, inplace: bool = False) -> Tensor:
     """Apply the sigmoid linear unit (swish), ``input * sigmoid(input)``.
+
+    With `inplace`, the result is written to `input`.
 
     Examples
     --------

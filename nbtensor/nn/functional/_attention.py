@@ -35,12 +35,15 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Compute scaled dot-product attention, ``softmax(query @ key.mT * scale) @ value``.
 
-    The inputs have shape (..., length, features). As in FlashAttention, the scores are never materialized, so
-    memory is linear in the sequence lengths for both the result and its gradient. The exceptions are the
-    gradient of a mask, forward mode, and second derivatives.
+    As in FlashAttention, the scores are never materialized, so memory is linear in the sequence lengths for
+    both the result and its gradient. The exceptions are the gradient of a mask, forward mode, and second
+    derivatives.
 
     Parameters
     ----------
+    query, key, value
+        Tensors of shapes (..., queries, features), (..., keys, features) and (..., keys, any). The leading
+        axes, such as the batch and the heads, broadcast. The result has shape (..., queries, any).
     attn_mask
         A mask that broadcasts to (..., queries, keys). A boolean mask is True where attention is allowed, and
         a float mask is added to the scores. A fully masked query gives zeros. NaN or infinity in a masked key

@@ -67,7 +67,8 @@ def seeded_dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability `p`, and scale the others by ``1 / (1 - p)``.
 
-    If `training` is False, the input is returned unchanged.
+    If `training` is False, the input is returned unchanged. With `inplace`, the result is written to `input`.
+    `nn.manual_seed` seeds the mask.
 
     Examples
     --------

@@ -63,7 +63,8 @@ def binary_cross_entropy(
     """Return the binary cross-entropy between the probabilities `input` and `target`.
 
     Each element's loss is ``-target * log(input) - (1 - target) * log(1 - input)``, times `weight`. The
-    logarithms are clamped at -100. `reduction` is "mean", "sum" or "none".
+    logarithms are clamped at -100. `input` and `target` have the same shape, to which `weight` broadcasts,
+    and values from 0 to 1. `reduction` is "mean", "sum" or "none".
 
     Examples
     --------
@@ -102,7 +103,8 @@ def binary_cross_entropy_with_logits(
     """Return the binary cross-entropy between ``sigmoid(input)`` and `target`, computed stably from logits.
 
     Unlike `binary_cross_entropy`, it does not clamp the logarithms. `pos_weight` scales the loss of positive
-    targets, and `weight` the whole loss of each element.
+    targets, and `weight` the whole loss of each element. Both broadcast to the shape of `input`, which
+    `target` must have. `reduction` is "mean", "sum" or "none".
 
     Examples
     --------

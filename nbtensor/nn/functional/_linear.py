@@ -87,9 +87,8 @@ _LINEAR, _WIDENING_LINEAR = (
 def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: TensorLike | None = None) -> Tensor:
     """Apply a linear transformation, ``input @ weight.T + bias``.
 
-    `weight` has shape (out_features, in_features).
-
-    If `weight` is a `QuantizedTensor`, this calls `quant.linear`.
+    `input` has shape (..., in_features), `weight` has shape (out_features, in_features), and `bias` has shape
+    (out_features,). If `weight` is a `QuantizedTensor`, this calls `quant.linear`.
 
     Examples
     --------
@@ -143,6 +142,9 @@ def embedding(
     input: TensorLike, weight: TensorLike | QuantizedTensor, padding_idx: int | None = None
 ) -> Tensor:
     """Look up the rows of `weight` at the indices in `input`.
+
+    `weight` has shape (num_embeddings, embedding_dim), and the result has shape ``(*input.shape,
+    embedding_dim)``. A negative or out-of-range index raises IndexError.
 
     Row `padding_idx` gets no gradient. If `weight` is a `QuantizedTensor`, only the selected rows are
     dequantized, to float32.

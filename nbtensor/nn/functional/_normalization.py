@@ -168,6 +168,7 @@ def layer_norm(
     """Apply layer normalization, ``(input - mean) / sqrt(variance + eps) * weight + bias``.
 
     The mean and the biased variance are taken over the trailing axes, whose shape is `normalized_shape`.
+    `weight` and `bias` are optional, and have that shape.
 
     Examples
     --------
@@ -182,8 +183,9 @@ def rms_norm(
 ) -> Tensor:
     """Apply root mean square normalization, ``input / sqrt(mean(input**2) + eps) * weight``.
 
-    The mean is taken over the trailing axes, whose shape is `normalized_shape`. `eps` defaults to the machine
-    epsilon of float64 for a float64 input, and of float32 otherwise.
+    The mean is taken over the trailing axes, whose shape is `normalized_shape`. `weight` is optional, and has
+    that shape. `eps` defaults to the machine epsilon of float64 for a float64 input, and of float32
+    otherwise.
 
     Examples
     --------
@@ -203,7 +205,7 @@ def group_norm(
     """Apply group normalization to an input of shape (batch, channels, ...).
 
     The channels are split into `num_groups` consecutive groups, and each group of each sample is normalized
-    separately. `weight` and `bias` have one element per channel.
+    separately, as in `layer_norm`. `weight` and `bias` are optional, and have one element per channel.
 
     Examples
     --------
@@ -238,9 +240,20 @@ def batch_norm(
 ) -> Tensor:
     """Apply batch normalization to each channel of an input of shape (batch, channels, ...).
 
-    With `training`, the batch's own mean and variance are used, and the running statistics are updated in
-    place to ``(1 - momentum) * running + momentum * batch``. Otherwise the running statistics are used. No
-    gradient flows to them.
+    Parameters
+    ----------
+    running_mean, running_var
+        Tensors of shape (channels,). No gradient flows to them. With `training`, both may be None.
+    weight, bias
+        An optional scale and shift, of shape (channels,).
+    training
+        If True, normalize by the batch's own mean and variance, and update the running statistics in place.
+        If False, normalize by the running statistics.
+    momentum
+        A running statistic becomes ``(1 - momentum) * running + momentum * batch``. This uses the unbiased
+        variance of the batch.
+    eps
+        Added to the variance, for numerical stability.
 
     Examples
     --------
@@ -255,7 +268,9 @@ def batch_norm(
     if x.ndim < 2:
         raise ValueError(f"{op}: the input must have shape (batch, channels, ...), not {x.shape}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
-        raise ValueError(f"{op}: needs both running_mean and running_var; with training=True, both may be None")
+        raise ValueError(
+            f"{op}: needs both running_mean and running_var; with training=True, both may be None"
+        )
     statistics = [statistic.detach() for statistic in running.values() if isinstance(statistic, Tensor)]
     if len(statistics) < 2 and running_mean is not None:
         raise TypeError(f"{op}: running_mean and running_var must be tensors; asarray wraps an array")

@@ -158,7 +158,7 @@ def max_pool2d(
     Parameters
     ----------
     kernel_size
-        The size of the window.
+        The size of the window, as one integer or as (height, width). The next three take the same forms.
     stride
         The step between windows. The default is `kernel_size`.
     padding
@@ -237,7 +237,7 @@ def adaptive_avg_pool1d(input: TensorLike, output_size: Sizes) -> Tensor:
 def adaptive_avg_pool2d(input: TensorLike, output_size: Sizes) -> Tensor:
     """Average-pool an input of shape (batch, channels, height, width) to `output_size`.
 
-    The windows are spread evenly over each image.
+    `output_size` is one integer or (height, width). The windows are spread evenly over each image.
 
     Examples
     --------

@@ -49,14 +49,17 @@ def conv_transpose2d(
 ) -> Tensor:
     """Apply a 2-D transposed convolution to an input of shape (batch, channels, height, width).
 
-    This is the gradient of `conv2d` with respect to its input, and is sometimes called a deconvolution.
+    This is the gradient of `conv2d` with respect to its input, and is sometimes called a deconvolution. Each
+    output size is ``(size - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1``.
 
     Parameters
     ----------
     weight
         The filters, of shape (in_channels, out_channels / groups, kernel_height, kernel_width).
-    stride, dilation
-        The stride and dilation of the corresponding `conv2d`. The stride is the upsampling factor.
+    bias
+        An optional bias of shape (out_channels,).
+    stride, dilation, groups
+        Those of the corresponding `conv2d`. The stride is the upsampling factor.
     padding
         The padding of the corresponding `conv2d`. This much is cropped from each side of the output.
     output_padding
