@@ -325,7 +325,7 @@ def fftshift(x: TensorLike, /, axes: Axes = None) -> Tensor:
     >>> nbt.fft.fftshift([0, 1, -2, -1])
     Tensor([-2, -1,  0,  1])
     """
-    return _shifted(x, axes, 1, "fftshift")
+    return _shift(x, axes, 1, "fftshift")
 
 
 def ifftshift(x: TensorLike, /, axes: Axes = None) -> Tensor:
@@ -336,10 +336,10 @@ def ifftshift(x: TensorLike, /, axes: Axes = None) -> Tensor:
     >>> nbt.fft.ifftshift([-1, 0, 1])
     Tensor([ 0,  1, -1])
     """
-    return _shifted(x, axes, -1, "ifftshift")
+    return _shift(x, axes, -1, "ifftshift")
 
 
-def _shifted(x: TensorLike, axes: Axes, direction: int, op: str) -> Tensor:
+def _shift(x: TensorLike, axes: Axes, direction: int, op: str) -> Tensor:
     x = as_tensor(x, op)
     axes = shapes.as_axes(axes, x.ndim, op)
     return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)

@@ -236,14 +236,15 @@ class Generator:
         leave_trace(_STATE_ACCESS)
         return vars(self)
 
-    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        return () if type(self) is Generator and "_numpy" not in taken else None
+    def _guarded(self, attributes: Collection[str], uses_reflection: bool) -> Any:
+        """Have `fuse` guard no state, since each replay draws anew, unless NumPy's generator is exposed."""
+        return () if type(self) is Generator and "_numpy" not in attributes else None
 
     def __repr__(self) -> str:
         return f"Generator({type(self._numpy.bit_generator).__name__})"
 
     def _choose(self, *arguments: Any) -> Any:
-        """NumPy's `choice` can run out of memory after it has drawn, so a failure rewinds the stream."""
+        """Call NumPy's `choice`. It can run out of memory after it has drawn, so a failure rewinds it."""
 
         def choose() -> Any:
             state = self._numpy.bit_generator.state
@@ -332,10 +333,10 @@ class Generator:
 
         if (trace := tracing_with(*tensors)) is not None:
             sizes = shapes.broadcast(op, (), *(x.shape for x in tensors)) if shape is None else shape
-            if found := trace.defer(
+            if deferred := trace.defer(
                 op, [] if self._is_global else [self], drawn, tensors, [(sizes, dtype)], device
             ):
-                return found[0]
+                return deferred[0]
         return wrap(drawn(*[x._array for x in tensors]), device)
 
 

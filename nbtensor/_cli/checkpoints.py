@@ -26,14 +26,14 @@ from nbtensor.io import (
 )
 from nbtensor.io._source import Contents, Deferred, Entry, map_leaves
 
-WRITTEN = "safetensors", "npz", "mxnet", "gguf"
-SUFFIXES = {suffix: kind for suffix, kind in _suffixes.FORMATS.items() if kind in WRITTEN}
+OUTPUT_FORMATS = "safetensors", "npz", "mxnet", "gguf"
+SUFFIXES = {suffix: kind for suffix, kind in _suffixes.FORMATS.items() if kind in OUTPUT_FORMATS}
 
 
 def inspect(path: str) -> None:
     """List a file's tensors from its header, without reading their data."""
     with _formats.opened(path) as contents:
-        leaves = leaves_of(contents.tree)
+        leaves = named_leaves(contents.tree)
     entries = [leaf for _, leaf in leaves if isinstance(leaf, Entry)]
     width = name_width(leaves)
     for name, leaf in leaves:
@@ -54,8 +54,8 @@ def convert(source: str, target: str, kind: str | None) -> None:
     target = os.path.expanduser(target)
     if kind is None:
         raise ValueError(f"{target!r} ends with none of {', '.join(SUFFIXES)}; choose its format with --to")
-    with _formats.opened(source) as contents, replacing(target, contents) as file:
-        count = sum(isinstance(leaf, Entry) for _, leaf in leaves_of(contents.tree))
+    with _formats.opened(source) as contents, open_output(target, contents) as file:
+        count = sum(isinstance(leaf, Entry) for _, leaf in named_leaves(contents.tree))
         if kind == "gguf":
             model = for_gguf(source, contents)
             _gguf_writer.write(file, model.entries, model.metadata)
@@ -63,30 +63,31 @@ def convert(source: str, target: str, kind: str | None) -> None:
         elif kind == "safetensors":
             _write_safetensors(file, contents)
         elif kind == "npz":
-            _numpy_files.write_npz(file, _flat(contents.tree, kind))
+            _numpy_files.write_npz(file, _flatten(contents.tree, kind))
         else:
-            entries = _flat(contents.tree, kind)
-            listed = [*entries] == _unnamed(entries) and (
+            entries = _flatten(contents.tree, kind)
+            # The arrays go unnamed if they came from a list, or from the positional arguments of np.savez.
+            is_list = [*entries] == _positional_names(entries) and (
                 zipfile.is_zipfile(os.path.expanduser(source)) or not isinstance(contents.tree, dict)
             )
-            _mxnet.write(file, [*entries.values()], [] if listed else [*entries])
+            _mxnet.write(file, [*entries.values()], [] if is_list else [*entries])
     if kind == "gguf":
         warn_unless_model(target, model)
     elif kind != "safetensors" and (
         contents.format == _gguf.FORMAT or _gguf_metadata.PACKED_KEY in contents.metadata
     ):
-        warn(f"{kind} holds only tensors, so the metadata and any vocabulary are left out")
+        print_warning(f"{kind} holds only tensors, so the metadata and any vocabulary are left out")
     print(f"Wrote {printable(target)}: {_tensor_count(count)}, {size_text(os.path.getsize(target))}")
 
 
-def for_gguf(source: str, contents: Contents) -> _llama.Converted:
+def for_gguf(source: str, contents: Contents) -> _llama.GgufModel:
     """Return what to write as GGUF. A directory with a config.json is converted for llama.cpp."""
-    entries, folder = _flat(contents.tree, "GGUF"), Path(source).expanduser()
+    entries, folder = _flatten(contents.tree, "GGUF"), Path(source).expanduser()
     if (folder / "config.json").is_file():
-        model = _llama.converted(entries, folder)
+        model = _llama.convert_model(entries, folder)
     else:
-        model = _llama.Converted(entries, _gguf_metadata.from_texts(contents.metadata), {})
-    # safetensors metadata holds only strings
+        model = _llama.GgufModel(entries, _gguf_metadata.from_texts(contents.metadata), {})
+    # An alignment from safetensors metadata is a string, where GGUF needs an integer.
     if isinstance(model.metadata.get(_gguf_metadata.ALIGNMENT), str):
         del model.metadata[_gguf_metadata.ALIGNMENT]
     for name, entry in model.entries.items():
@@ -94,17 +95,19 @@ def for_gguf(source: str, contents: Contents) -> _llama.Converted:
     return model
 
 
-def warn_unless_model(target: str, model: _llama.Converted) -> None:
+def warn_unless_model(target: str, model: _llama.GgufModel) -> None:
     """Warn if the metadata is all strings, since llama.cpp also needs numbers and a vocabulary."""
     if all(isinstance(value, str) for value in model.metadata.values()):
-        warn(f"{target!r} has only tensors; for llama.cpp to run it, convert a directory with a config.json")
+        print_warning(
+            f"{target!r} has only tensors; for llama.cpp to run it, convert a directory with a config.json"
+        )
 
 
-def warn(message: str) -> None:
+def print_warning(message: str) -> None:
     print(f"nbtensor: warning: {printable(message)}", file=sys.stderr)
 
 
-def texts(contents: Contents) -> Mapping[str, str]:
+def string_metadata(contents: Contents) -> Mapping[str, str]:
     """Return the metadata as strings, which is all that safetensors can hold."""
     return (
         _gguf_metadata.as_texts(contents.metadata) if contents.format == _gguf.FORMAT else contents.metadata
@@ -113,29 +116,29 @@ def texts(contents: Contents) -> Mapping[str, str]:
 
 def _write_safetensors(file: IO[bytes], contents: Contents) -> None:
     """Write the native format, with checksums, unless that would rename or retype a safetensors tensor."""
-    leaves = leaves_of(contents.tree)
+    leaves = named_leaves(contents.tree)
     raws = {name: leaf.raw for name, leaf in leaves if isinstance(leaf, Entry) and leaf.raw}
     if len(raws) == len(leaves) and not all(_native.has_type(raw.code) for raw in raws.values()):
         _safetensors.write_raw(file, raws, contents.metadata)
     else:
-        _native.write(file, map_leaves(contents.tree, resolved), texts(contents))
+        _native.write(file, map_leaves(contents.tree, read_if_deferred), string_metadata(contents))
 
 
-def resolved(name: str, leaf: Any) -> Any:
+def read_if_deferred(name: str, leaf: Any) -> Any:
     """Return `leaf` in a form that the native format can hold, reading it if it is `Deferred`."""
     if isinstance(leaf, Deferred) and leaf.kind == "bytes":
         raise ValueError(f"{name!r} is a file in the archive, not an array, and safetensors cannot hold it")
     return leaf.read() if isinstance(leaf, Deferred) else leaf
 
 
-def _flat(tree: Any, kind: str) -> dict[str, Entry]:
+def _flatten(tree: Any, kind: str) -> dict[str, Entry]:
     """Flatten `tree` to a dict by dotted name. The items of a list get NumPy's names, such as "arr_0"."""
-    leaves = leaves_of(tree)
+    leaves = named_leaves(tree)
     for name, leaf in leaves:
         if not isinstance(leaf, Entry):
             raise ValueError(f"{name!r} is not a tensor, and {kind} holds nothing else; write safetensors")
-    listed = not isinstance(tree, dict) and not any("." in name for name, _ in leaves)
-    names = _unnamed(leaves) if listed else [name for name, _ in leaves]
+    is_list = not isinstance(tree, dict) and not any("." in name for name, _ in leaves)
+    names = _positional_names(leaves) if is_list else [name for name, _ in leaves]
     if len(set(names)) < len(names):
         ((repeated, _),) = collections.Counter(names).most_common(1)
         raise ValueError(
@@ -145,11 +148,12 @@ def _flat(tree: Any, kind: str) -> dict[str, Entry]:
     return {name: leaf for name, (_, leaf) in zip(names, leaves, strict=True)}
 
 
-def _unnamed(items: Sized) -> list[str]:
+def _positional_names(items: Sized) -> list[str]:
     return [f"arr_{k}" for k in range(len(items))]
 
 
-def replacing(target: str, contents: Contents) -> Any:
+def open_output(target: str, contents: Contents) -> Any:
+    """Return a context manager that replaces `target` atomically, unless it is one of the input's files."""
     if os.path.exists(target) and any(os.path.samefile(target, path) for path in contents.files):
         raise ValueError(f"{target!r} is the input, which would be lost; name another output")
     return _atomic.replacing(target)
@@ -162,7 +166,7 @@ def printable(text: str) -> str:
     return visible.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def leaves_of(tree: Any) -> list[tuple[str, Any]]:
+def named_leaves(tree: Any) -> list[tuple[str, Any]]:
     leaves: list[tuple[str, Any]] = []
     map_leaves(tree, lambda name, leaf: leaves.append((name, leaf)))
     return leaves

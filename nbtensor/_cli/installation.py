@@ -45,7 +45,7 @@ COMMON: dict[str, Callable[[Any], Any]] = {
         + q.dequantize()[:, :5]
     ),
 }
-SIDE = 512
+SIDE = 512  # the matrix is large enough to take the compiled kernels, and not NumPy's loops
 
 
 def info() -> None:

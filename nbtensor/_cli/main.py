@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("source", metavar="IN", help=FILES)
     command.add_argument("target", metavar="OUT", help="the file to write")
-    command.add_argument("--to", choices=checkpoints.WRITTEN, help="(default: by the suffix)")
+    command.add_argument("--to", choices=checkpoints.OUTPUT_FORMATS, help="(default: by the suffix)")
     command.set_defaults(run=lambda options: checkpoints.convert(options.source, options.target, options.to))
 
     command = commands.add_parser("quantize", help="shrink the float matrices of a checkpoint")

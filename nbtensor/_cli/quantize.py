@@ -16,17 +16,17 @@ from nbtensor import quant
 from nbtensor._base import dtypes
 from nbtensor._base.dtypes import Array, float32
 from nbtensor._cli import checkpoints
-from nbtensor._cli.checkpoints import leaves_of, printable, size_text
+from nbtensor._cli.checkpoints import named_leaves, printable, size_text
 from nbtensor._core.targets import empty_cache
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._tensor import Tensor
 from nbtensor.io import _formats, _gguf, _gguf_writer, _native, _suffixes
 from nbtensor.io._gguf_metadata import ARCHITECTURE
-from nbtensor.io._llama import Converted
+from nbtensor.io._llama import GgufModel
 from nbtensor.io._source import Contents, Entry, StoredValue, map_leaves
 from nbtensor.quant._format import Format
 
-SHORTEST_ROW = 32  # a shorter last axis is taken to be a convolution kernel's
+SHORTEST_ROW = 32  # a tensor with a shorter last axis is taken to hold a convolution's filters
 
 
 class QuantizeOptions(NamedTuple):
@@ -59,7 +59,7 @@ class QuantizeOptions(NamedTuple):
         )
         return form if smaller else "would not shrink"
 
-    def format_in_gguf(self, model: Converted, name: str, entry: Entry) -> Format | str:
+    def format_in_gguf(self, model: GgufModel, name: str, entry: Entry) -> Format | str:
         """Like `format_for`, for GGUF output. A quantized tensor is kept, as requantizing adds error."""
         if entry.in_gguf and entry.stored_as:
             return "quantized already"
@@ -84,7 +84,7 @@ def run(source: str, target: str, settings: QuantizeOptions, kind: str | None) -
     )
     target = os.path.expanduser(target)
     with _formats.opened(source) as contents:
-        names = [name for name, leaf in leaves_of(contents.tree) if isinstance(leaf, Entry)]
+        names = [name for name, leaf in named_leaves(contents.tree) if isinstance(leaf, Entry)]
         for pattern in settings.keep:
             if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
                 raise ValueError(
@@ -92,7 +92,7 @@ def run(source: str, target: str, settings: QuantizeOptions, kind: str | None) -
                 )
         model = _model_for(source, target, contents, settings.scheme, kind)
         report = _Report(model.entries if model else contents.tree, settings.clip)
-        with report.bar, checkpoints.replacing(target, contents) as file:
+        with report.bar, checkpoints.open_output(target, contents) as file:
             report.line("Tensor", "Before", "After", "Relative error")
             if model:
                 entries = {
@@ -104,10 +104,12 @@ def run(source: str, target: str, settings: QuantizeOptions, kind: str | None) -
 
                 def converted(name: str, leaf: Any) -> Any:
                     if not isinstance(leaf, Entry):
-                        return checkpoints.resolved(name, leaf)
+                        return checkpoints.read_if_deferred(name, leaf)
                     return report.converted(name, leaf, settings.format_for(name, leaf))
 
-                _native.write(file, map_leaves(contents.tree, converted), checkpoints.texts(contents))
+                _native.write(
+                    file, map_leaves(contents.tree, converted), checkpoints.string_metadata(contents)
+                )
     if model:
         checkpoints.warn_unless_model(target, model)
     before, after = sum(map(os.path.getsize, contents.files)), os.path.getsize(target)
@@ -116,28 +118,32 @@ def run(source: str, target: str, settings: QuantizeOptions, kind: str | None) -
 
 def _model_for(
     source: str, target: str, contents: Contents, scheme: str, kind: str | None
-) -> Converted | None:
+) -> GgufModel | None:
     """Return the model to write as GGUF, or None to write safetensors.
 
     The suffix alone never makes the command fail, since scripts rely on getting safetensors under any name.
     """
     if (kind or _suffixes.format_of(target)) != "gguf":
         if not kind and (message := _suffixes.mismatch(target, "safetensors")):
-            checkpoints.warn(message)
+            checkpoints.print_warning(message)
         return None
     try:
-        if scheme not in _gguf_writer.SCHEMES:
-            raise ValueError(f"GGUF has no {scheme}; choose a --scheme of {', '.join(_gguf_writer.SCHEMES)}")
+        if scheme not in _gguf_writer.GGUF_SCHEMES:
+            raise ValueError(
+                f"GGUF has no {scheme}; choose a --scheme of {', '.join(_gguf_writer.GGUF_SCHEMES)}"
+            )
         model = checkpoints.for_gguf(source, contents)
         if not kind and (
-            not isinstance(contents.tree, dict) or [*contents.tree] != [*dict(leaves_of(contents.tree))]
+            not isinstance(contents.tree, dict) or [*contents.tree] != [*dict(named_leaves(contents.tree))]
         ):
             raise ValueError("GGUF has no lists or nested dicts; --to gguf joins their keys with dots")
-        _gguf.package()
+        _gguf.import_gguf()
     except (ImportError, ValueError) as error:
         if kind:
             raise
-        checkpoints.warn(f"{target!r} is written in safetensors format, which llama.cpp cannot read: {error}")
+        checkpoints.print_warning(
+            f"{target!r} is written in safetensors format, which llama.cpp cannot read: {error}"
+        )
         return None
     return model
 
@@ -146,7 +152,7 @@ class _Report:
     """Wraps entries so that reading one quantizes it, and prints its sizes and error."""
 
     def __init__(self, tree: Any, clip: Any) -> None:
-        entries = [(name, leaf) for name, leaf in leaves_of(tree) if isinstance(leaf, Entry)]
+        entries = [(name, leaf) for name, leaf in named_leaves(tree) if isinstance(leaf, Entry)]
         total, self.clip = sum(entry.nbytes for _, entry in entries), clip
         self.width = checkpoints.name_width(entries)
         self.bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None)
@@ -156,7 +162,7 @@ class _Report:
 
     def converted(self, name: str, entry: Entry, form: Format | str) -> Entry:
         def read() -> StoredValue:
-            value, remark = _quantized(name, entry.read(), form, self.clip)
+            value, remark = _quantize_value(name, entry.read(), form, self.clip)
             if entry.stored_as:
                 remark += f" (decoded from {entry.kind})"
             self._done(name, entry, value.nbytes, remark)
@@ -183,7 +189,8 @@ class _Report:
         empty_cache()  # the next tensor is seldom the same size, so cached buffers would go unused
 
 
-def _quantized(name: str, value: StoredValue, form: Format | str, clip: Any) -> tuple[StoredValue, str]:
+def _quantize_value(name: str, value: StoredValue, form: Format | str, clip: Any) -> tuple[StoredValue, str]:
+    """Return the value to write, and the remark for its line of the report."""
     if isinstance(form, str):
         return value, f"kept: {form}"
     assert isinstance(value, Tensor)

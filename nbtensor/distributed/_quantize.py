@@ -76,17 +76,17 @@ def quantize(
     nonempty = [shard for shard, shape in zip(shards, shapes, strict=True) if 0 not in shape]
     if 0 in form.axes and form.block_size is None and scale is None and offset is None and nonempty:
         options = _with_scales(nonempty, options, clip == "mse")
-    futures = dask_client.compute([task(_quantized, shard, options) for shard in shards])
+    futures = dask_client.compute([task(_quantize_shard, shard, options) for shard in shards])
     wait(futures)
     failed = [future for future in futures if future.status == "error"]
     dask_client.gather(failed)  # raises any worker's exception
     return futures
 
 
-def _with_scales(shards: list[Lazy], options: Lazy, searches: bool) -> Lazy:
-    """Return `options` with scales that span all the shards. If `searches`, try every clipping ratio."""
+def _with_scales(shards: list[Lazy], options: Lazy, search_clip: bool) -> Lazy:
+    """Return `options` with scales that span all the shards. If `search_clip`, try every clipping ratio."""
     extremes = tree_reduce(_extremes, [task(_extremes, [shard], options) for shard in shards], options)
-    if not searches:
+    if not search_clip:
         return task(_with_measured_scales, extremes, options)
     choices = task(_choices, extremes, options)
     return task(_best_choice, choices, tree_reduce(sum, [task(_errors, shard, choices) for shard in shards]))
@@ -96,7 +96,7 @@ def _shape(shard: Any) -> Shape:
     return nbt.asarray(shard).shape
 
 
-def _quantized(shard: Any, options: Options) -> nbt.quant.QuantizedTensor:
+def _quantize_shard(shard: Any, options: Options) -> nbt.quant.QuantizedTensor:
     return nbt.quant.quantize(shard, **options)
 
 
@@ -105,15 +105,15 @@ def _extremes(parts: list[Any], options: Options) -> nbt.Tensor:
     extremes = [
         extreme(part, options["axis"], keepdims=True) for part in parts for extreme in (nbt.min, nbt.max)
     ]
-    found = nbt.concat(extremes).astype(nbt.float32)
-    if not nbt.isfinite(found).all():
+    bounds = nbt.concat(extremes).astype(nbt.float32)
+    if not nbt.isfinite(bounds).all():
         raise ValueError("quantize: every value must be finite as a float32, and one in a shard is not")
-    return nbt.stack([found.min(0), found.max(0)])
+    return nbt.stack([bounds.min(0), bounds.max(0)])
 
 
 def _with_measured_scales(extremes: nbt.Tensor, options: Options) -> Options:
-    found = _quantized(extremes, options)
-    return options | {"clip": 1.0, "scale": found.scale, "offset": found.offset}
+    measured = _quantize_shard(extremes, options)
+    return options | {"clip": 1.0, "scale": measured.scale, "offset": measured.offset}
 
 
 def _choices(extremes: nbt.Tensor, options: Options) -> list[Options]:
@@ -122,7 +122,7 @@ def _choices(extremes: nbt.Tensor, options: Options) -> list[Options]:
 
 def _errors(shard: Any, choices: list[Options]) -> nbt.Tensor:
     x = nbt.asarray(shard).astype(nbt.float32, copy=False).astype(nbt.float64)
-    differences = (_quantized(shard, options).dequantize() - x for options in choices)
+    differences = (_quantize_shard(shard, options).dequantize() - x for options in choices)
     return nbt.stack(
         [(difference * difference).sum(choices[0]["axis"], keepdims=True) for difference in differences]
     )

@@ -51,21 +51,20 @@ def top_k(
     >>> nbt.distributed.top_k([nbt.Tensor([1, 7]), nbt.Tensor([7, 9])], 2)
     TopK(values=Tensor([9, 7]), indices=Tensor([3, 1]))
     """
-    dask_client, k = client_for("top_k", client), _count(k, "top_k")
+    dask_client, k = client_for("top_k", client), _as_count(k, "top_k")
 
     def along(shards: Any) -> Any:
-        return tree_reduce(_merged, [task(_top, shard, k, axis, mode) for shard in shards], k, axis, mode)
+        return tree_reduce(_merge, [task(_top, shard, k, axis, mode) for shard in shards], k, axis, mode)
 
     if not isinstance(x, dask.array.Array):
-        return TopK(*_checked(dask_client.compute(along(row_shards(x, "top_k"))).result(), k, "top_k"))
+        return TopK(*_final_result(dask_client.compute(along(row_shards(x, "top_k"))).result(), k, "top_k"))
     blocks = np.moveaxis(x.to_delayed(), axis := shapes.as_axis(axis, x.ndim, "top_k"), -1)
-    found = dask_client.gather(
+    results = dask_client.gather(
         dask_client.compute([along(line) for line in blocks.reshape(-1, blocks.shape[-1])])
     )
     grid = (*x.numblocks[:axis], 1, *x.numblocks[axis + 1 :])
-    return TopK(
-        *(_joined(parts, grid) for parts in zip(*(_checked(best, k, "top_k") for best in found), strict=True))
-    )
+    values, indices = zip(*(_final_result(best, k, "top_k") for best in results), strict=True)
+    return TopK(_concat_grid(values, grid), _concat_grid(indices, grid))
 
 
 def nearest(
@@ -90,12 +89,12 @@ def nearest(
     >>> nbt.distributed.nearest([1.0, 0.0], [nbt.eye(2), 3 * nbt.eye(2)], 2)
     Nearest(values=Tensor([3., 1.]), indices=Tensor([2, 0]))
     """
-    dask_client, k = client_for("nearest", client), _count(k, "nearest")
+    dask_client, k = client_for("nearest", client), _as_count(k, "nearest")
     require_detached(queries, "nearest")
     sent = lazy(nbt.asarray(queries))
     parts = [task(_nearest, sent, shard, k, metric) for shard in row_shards(corpus, "nearest")]
-    best = tree_reduce(_merged, parts, k, -1, "smallest" if metric == "l2" else "largest")
-    return Nearest(*_checked(dask_client.compute(best).result(), k, "nearest"))
+    best = tree_reduce(_merge, parts, k, -1, "smallest" if metric == "l2" else "largest")
+    return Nearest(*_final_result(dask_client.compute(best).result(), k, "nearest"))
 
 
 def _top(shard: Any, k: int, axis: int, mode: Any) -> _Best:
@@ -107,11 +106,11 @@ def _top(shard: Any, k: int, axis: int, mode: Any) -> _Best:
 def _nearest(queries: nbt.Tensor, shard: Any, k: int, metric: Metric) -> _Best:
     """Search one shard. As on one machine, half precision is ranked in float32 and rounded at the end."""
     dtype = nbt.nearest(queries, shard, 0, metric).values.dtype
-    found = nbt.nearest(queries.astype(dtypes.computed(dtype), copy=False), shard, min(k, len(shard)), metric)
-    return _Best(*found, len(shard), dtype)
+    best = nbt.nearest(queries.astype(dtypes.computed(dtype), copy=False), shard, min(k, len(shard)), metric)
+    return _Best(*best, len(shard), dtype)
 
 
-def _merged(parts: list[_Best], k: int, axis: int, mode: Any) -> _Best:
+def _merge(parts: list[_Best], k: int, axis: int, mode: Any) -> _Best:
     starts = np.cumsum([0, *(part.total for part in parts)]).tolist()
     indices = nbt.concat([part.indices + start for part, start in zip(parts, starts, strict=False)], axis)
     values, places = nbt.top_k(
@@ -121,19 +120,19 @@ def _merged(parts: list[_Best], k: int, axis: int, mode: Any) -> _Best:
     return _Best(values, nbt.take_along_axis(indices, places, axis), starts[-1], dtype)
 
 
-def _count(k: Any, op: str) -> int:
+def _as_count(k: Any, op: str) -> int:
     if (k := shapes.as_int(k, "k", op)) < 0:
         raise ValueError(f"{op}: k must be non-negative, not {k}")
     return k
 
 
-def _checked(best: _Best, k: int, op: str) -> tuple[nbt.Tensor, nbt.Tensor]:
+def _final_result(best: _Best, k: int, op: str) -> tuple[nbt.Tensor, nbt.Tensor]:
     if k > best.total:
         raise ValueError(f"{op}: k is {k}, but all the shards together have {best.total} candidates")
     return best.values.astype(best.dtype), best.indices.copy()
 
 
-def _joined(parts: Any, grid: shapes.Shape) -> nbt.Tensor:
+def _concat_grid(parts: Any, grid: shapes.Shape) -> nbt.Tensor:
     """Concatenate a grid of blocks, which are listed in C order."""
     for axis, count in reversed([*enumerate(grid)]):
         parts = [nbt.concat(parts[k : k + count], axis) for k in range(0, len(parts), count)]

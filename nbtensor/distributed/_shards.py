@@ -18,6 +18,7 @@ Shards: TypeAlias = Any
 """A Dask array, or a list of futures, delayed values or local tensors."""
 
 Lazy: TypeAlias = Any
+"""A Dask delayed value."""
 
 FAN_IN = 16  # how many results one task combines. More means fewer tasks, each with more to fetch
 
@@ -31,7 +32,7 @@ def client_for(op: str, client: Client | None) -> Any:
 
 def lazy(value: Any) -> Lazy:
     """Wrap `value` as one node of a task graph, which Dask does not traverse."""
-    return dask.delayed(_Box(value), traverse=False).value if not _is_remote(value) else dask.delayed(value)
+    return dask.delayed(value) if _is_remote(value) else dask.delayed(_Box(value), traverse=False).value
 
 
 def task(function: Callable[..., Any], *arguments: Any) -> Lazy:
@@ -61,6 +62,8 @@ def tree_reduce(combine: Callable[..., Any], parts: Sequence[Lazy], *options: An
 
 
 class _Box:
+    """Hides a value from Dask, which would look for tasks inside a tuple, list or dict."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
 

@@ -29,9 +29,9 @@ def opened(path: str | os.PathLike[str], mmap: bool = False, verify: bool = True
     with contextlib.ExitStack() as stack:
         with _path_in_errors(path):
             source = SourceFile(_file_in(Path(path).expanduser()), stack, mmap, verify)
-            found = _contents(source)
-            tree = map_leaves(found.tree, functools.partial(_with_path_in_errors, path))
-        yield found._replace(tree=tree, files=[*dict.fromkeys([source.path, *found.files])])
+            contents = _contents(source)
+            tree = map_leaves(contents.tree, functools.partial(_with_path_in_errors, path))
+        yield contents._replace(tree=tree, files=[*dict.fromkeys([source.path, *contents.files])])
 
 
 def read_bytes(data: Any) -> Any:
@@ -69,16 +69,20 @@ def _file_in(path: Path) -> Path:
     if not path.is_dir():
         return path
     # In archives and on foreign file systems, macOS stores a file's attributes in a "._" companion file.
-    named = [file for file in path.iterdir() if not file.name.startswith("._")]
-    indices = [file for file in named if file.name.lower().endswith(INDEX_SUFFIX)]
-    files = [file for file in named if file.name.lower().endswith(SUFFIX)]
-    listed = {str(shard).lower() for index in indices for shard in _weight_map(index).values()}
-    shards = [file for file in files if SHARD.search(file.name) or file.name.lower() in listed]
-    found = indices + [file for file in files if file not in shards]
-    if len(found) != 1:
-        problem = "shards but no index" if shards and not found else f"{len(found)} safetensors checkpoints"
+    children = [file for file in path.iterdir() if not file.name.startswith("._")]
+    indices = [file for file in children if file.name.lower().endswith(INDEX_SUFFIX)]
+    files = [file for file in children if file.name.lower().endswith(SUFFIX)]
+    indexed = {str(shard).lower() for index in indices for shard in _weight_map(index).values()}
+    shards = [file for file in files if SHARD.search(file.name) or file.name.lower() in indexed]
+    checkpoints = indices + [file for file in files if file not in shards]
+    if len(checkpoints) != 1:
+        problem = (
+            "shards but no index"
+            if shards and not checkpoints
+            else f"{len(checkpoints)} safetensors checkpoints"
+        )
         raise ValueError(f"the directory has {problem}; name one file")
-    return found[0]
+    return checkpoints[0]
 
 
 def _contents(source: SourceFile) -> Contents:
@@ -132,11 +136,13 @@ def _from_shards(index: SourceFile) -> Contents:
     metadata: dict[str, str] = {}
     for shard in dict.fromkeys(weight_map.values()):
         with index.shard(shard) as source:
-            found = _from_safetensors(source)
-        if not isinstance(found.tree, dict):
+            contents = _from_safetensors(source)
+        if not isinstance(contents.tree, dict):
             raise ValueError(f"its shard {shard!r} does not hold tensors by name")
-        entries |= {name: entry for name, entry in found.tree.items() if weight_map.get(name, shard) == shard}
-        metadata |= found.metadata
+        entries |= {
+            name: entry for name, entry in contents.tree.items() if weight_map.get(name, shard) == shard
+        }
+        metadata |= contents.metadata
     for name in weight_map:
         if name not in entries:
             raise ValueError(f"its index puts {name!r} in {weight_map[name]!r}, which does not have it")

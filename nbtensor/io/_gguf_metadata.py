@@ -29,7 +29,9 @@ SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 PACKED_KEY = "nbtensor.gguf"  # a key in safetensors metadata, which holds only strings
 
 
-class Header(Cursor):
+class HeaderReader(Cursor):
+    """Reads the strings and the typed values of a GGUF header."""
+
     def text(self, errors: str = "surrogateescape") -> str:
         """Read a string. By default, bytes that are not UTF-8 are preserved, as some tokens need."""
         if (length := self.count(1)) > 1 << 26:
@@ -57,45 +59,45 @@ class Header(Cursor):
         return np.frombuffer(self.read(count * NUMBERS[kind].itemsize), NUMBERS[kind]).copy()
 
 
-def packed(metadata: Mapping[str, Any]) -> bytes:
+def serialize(metadata: Mapping[str, Any]) -> bytes:
     """Serialize the key-value pairs as in a file, without their count."""
     pieces = []
     for key, value in metadata.items():
         if not isinstance(key, str):
             raise TypeError(f"the keys of GGUF's metadata are strings, not {key!r:.60}")
         try:
-            kind, data = _packed(value)
+            kind, data = _serialize_value(value)
         except (TypeError, ValueError, OverflowError, RecursionError):
             raise TypeError(
                 f"GGUF cannot hold the metadata {key!r}, which is {value!r:.60}; it takes strings, real "
                 "numbers and bools, and lists of one such kind"
             ) from None
-        pieces += [_packed(key)[1], struct.pack("<I", kind), data]
+        pieces += [_serialize_value(key)[1], struct.pack("<I", kind), data]
     return b"".join(pieces)
 
 
-def _packed(value: Any) -> tuple[int, bytes]:
+def _serialize_value(value: Any) -> tuple[int, bytes]:
     if isinstance(value, str):
         data = value.encode(errors="surrogateescape")
         return STRING, struct.pack("<Q", len(data)) + data
     if isinstance(value, np.ndarray) and value.dtype.kind in "UT":
-        return _packed(value.tolist())
+        return _serialize_value(value.tolist())
     if isinstance(value, list | tuple) and not (
         value and isinstance(value[0], int | float | np.number | np.bool)
     ):
-        items = [_packed(item) for item in value]
+        items = [_serialize_value(item) for item in value]
         (element,) = {kind for kind, _ in items} or {STRING if isinstance(value, list) else ARRAY}
         return ARRAY, struct.pack("<IQ", element, len(items)) + b"".join(data for _, data in items)
-    numbers = _typed(value)
+    numbers = _as_typed_array(value)
     if numbers.ndim > 1:
-        return _packed(tuple(numbers))
+        return _serialize_value(tuple(numbers))
     if (kind := CODES.get(numbers.dtype.name)) is None:
         raise TypeError
     data = numbers.astype(NUMBERS[kind]).tobytes()
     return (ARRAY, struct.pack("<IQ", kind, numbers.size) + data) if numbers.ndim else (kind, data)
 
 
-def _typed(value: Any) -> Array:
+def _as_typed_array(value: Any) -> Array:
     """Convert `value` to an array. Python numbers get llama.cpp's types: uint32, int32 in lists, float32."""
     numbers = np.asarray(value)
     if isinstance(value[0] if isinstance(value, list | tuple) else value, np.generic | np.ndarray | Tensor):
@@ -120,7 +122,7 @@ def as_texts(metadata: Mapping[str, Any]) -> dict[str, str]:
         if isinstance(value, str | np.generic)
     }
     return texts | {
-        PACKED_KEY: base64.b64encode(struct.pack("<Q", len(metadata)) + packed(metadata)).decode()
+        PACKED_KEY: base64.b64encode(struct.pack("<Q", len(metadata)) + serialize(metadata)).decode()
     }
 
 
@@ -130,7 +132,7 @@ def from_texts(texts: Mapping[str, Any]) -> dict[str, Any]:
         return dict(texts)
     try:
         with contextlib.ExitStack() as stack:
-            exact = Header(SourceBuffer(base64.b64decode(texts[PACKED_KEY]), stack), 0, "it").pairs()
+            exact = HeaderReader(SourceBuffer(base64.b64decode(texts[PACKED_KEY]), stack), 0, "it").pairs()
     except (TypeError, ValueError, RecursionError):
         raise ValueError(f"the GGUF metadata under {PACKED_KEY!r} is damaged") from None
     known = {PACKED_KEY, *map(_valid_utf8, exact)}

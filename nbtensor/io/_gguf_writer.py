@@ -14,15 +14,15 @@ from nbtensor._base.dtypes import Array, int8, uint8
 from nbtensor._core import targets
 from nbtensor._ops.creation import ones_like
 from nbtensor.io import _gguf
-from nbtensor.io._gguf_metadata import ALIGNMENT, FILE_TYPE, QUANTIZATION_VERSION, SPLIT_KEYS, packed
+from nbtensor.io._gguf_metadata import ALIGNMENT, FILE_TYPE, QUANTIZATION_VERSION, SPLIT_KEYS, serialize
 from nbtensor.io._source import Entry
 from nbtensor.quant import QuantizedTensor, to_gguf
-from nbtensor.quant._quantized_tensor import made
+from nbtensor.quant._quantized_tensor import from_parts
 
-BLOCK = 32
-SCHEMES = ("q8_0", "q5_0", "q4_0", "mxfp4")  # each is the GGUF type of that name
-BLOCK_TYPES = {scheme: scheme.upper() for scheme in SCHEMES} | {"q6_0": "Q8_0"}
-PLAIN_TYPES = {dtype: name for name, dtype in _gguf.PLAIN.items()}
+BLOCK = 32  # the number of values in a block of each of these schemes
+GGUF_SCHEMES = ("q8_0", "q5_0", "q4_0", "mxfp4")  # each is the GGUF type of that name
+BLOCK_TYPES = {scheme: scheme.upper() for scheme in GGUF_SCHEMES} | {"q6_0": "Q8_0"}
+UNQUANTIZED_TYPES = {dtype: name for name, dtype in _gguf.UNQUANTIZED.items()}
 # The weights that must stay floats. llama.cpp adds them or reads them elementwise, or else quantizing them
 # costs too much accuracy, as with a mixture of experts' router.
 FLOAT_WEIGHTS = (
@@ -41,7 +41,9 @@ def type_of(name: str, entry: Entry) -> str:
     """Return the name of the GGUF type that holds the tensor exactly, or raise ValueError."""
     if entry.in_gguf:
         return entry.in_gguf.code
-    kind, types = (entry.form.scheme.name, BLOCK_TYPES) if entry.form else (entry.dtype.name, PLAIN_TYPES)
+    kind, types = (
+        (entry.form.scheme.name, BLOCK_TYPES) if entry.form else (entry.dtype.name, UNQUANTIZED_TYPES)
+    )
     if kind not in types:
         what = f"quantized as {kind}" if entry.form else kind
         raise ValueError(f"{name!r} is {what}, which GGUF cannot hold; it takes {', '.join(types)}")
@@ -52,7 +54,7 @@ def type_of(name: str, entry: Entry) -> str:
 
 def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
     """Write a GGUF file, holding one entry in memory at a time. An entry from a GGUF file keeps its bytes."""
-    gguf = _gguf.package()
+    gguf = _gguf.import_gguf()
     types = {name: type_of(name, entry) for name, entry in entries.items()}
     metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
     if not all(entry.in_gguf for entry in entries.values()):
@@ -62,7 +64,7 @@ def write(file: IO[bytes], entries: Mapping[str, Entry], metadata: Mapping[str, 
     alignment = _alignment(metadata)
     if ALIGNMENT in metadata:
         metadata[ALIGNMENT] = np.uint32(alignment)
-    pairs, writer = packed(metadata), gguf.GGUFWriter(file.name, "")
+    pairs, writer = serialize(metadata), gguf.GGUFWriter(file.name, "")
     writer.data_alignment, writer.kv_data = alignment, [metadata]  # the writer reads only the number of pairs
     for name, entry in entries.items():
         kind = gguf.GGMLQuantizationType[types[name]]
@@ -91,8 +93,8 @@ def _alignment(metadata: Mapping[str, Any]) -> int:
 
 def _with_file_type(metadata: dict[str, Any], matrices: list[str]) -> dict[str, Any]:
     """Set the file type to the most common matrix type. A mix of K-quants keeps its current file type."""
-    gguf = _gguf.package()
-    if any(kind not in _gguf.PLAIN for kind in matrices):
+    gguf = _gguf.import_gguf()
+    if any(kind not in _gguf.UNQUANTIZED for kind in matrices):
         metadata = metadata | {QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION}
     elif FILE_TYPE not in metadata:
         return metadata
@@ -114,7 +116,7 @@ def _bytes_of(entry: Entry) -> Array:
 
 def _as_q8_0(x: QuantizedTensor) -> QuantizedTensor:
     """Convert a q6_0 tensor to q8_0 losslessly: the same levels and scales, with a byte for each level."""
-    levels = made(x._format, [x.codes, ones_like(x.scale)]).dequantize().astype(int8)
+    levels = from_parts(x._format, [x.codes, ones_like(x.scale)]).dequantize().astype(int8)
     return QuantizedTensor(
         scheme="q8_0", codes=levels, scale=x.scale, offset=None, axis=x.axis, block_size=x.block_size
     )

@@ -21,7 +21,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ROPE_DEFAULTS = {"rope_theta": 10000.0, "partial_rotary_factor": 1, "rope_type": "default"}
 
 
-class Converted(NamedTuple):
+class GgufModel(NamedTuple):
     """A model ready to write as GGUF. `origins` maps each llama.cpp tensor name to Hugging Face's."""
 
     entries: dict[str, Entry]
@@ -29,7 +29,7 @@ class Converted(NamedTuple):
     origins: dict[str, str]
 
 
-class Config:
+class LlamaConfig:
     """A Llama's config.json, with the defaults that `transformers` would apply."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -84,10 +84,10 @@ class Config:
         return {EMBEDDING: table, **layers, "model.norm.weight": (width,), HEAD: table}
 
 
-def converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
+def convert_model(entries: Mapping[str, Entry], folder: Path) -> GgufModel:
     """Convert a model whose config and tokenizer are in `folder`. An unsupported one raises ValueError."""
     try:
-        return _converted(entries, folder)
+        return _convert_model(entries, folder)
     except ValueError as error:
         cause = str(error)
     except (AttributeError, KeyError, TypeError) as error:  # a JSON field had an unexpected type
@@ -95,8 +95,8 @@ def converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
     raise ValueError(f"cannot convert {str(folder)!r} to GGUF: {cause}")
 
 
-def _converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
-    gguf, config = _gguf.package(), Config(given := _json(folder / "config.json"))
+def _convert_model(entries: Mapping[str, Entry], folder: Path) -> GgufModel:
+    gguf, config = _gguf.import_gguf(), LlamaConfig(given := _json(folder / "config.json"))
     writer = gguf.GGUFWriter(None, "llama")  # it knows each setting's key and type
     _add_settings(writer, config)
     _vocabulary.add(
@@ -106,13 +106,16 @@ def _converted(entries: Mapping[str, Entry], folder: Path) -> Converted:
         key: numbers.type(item.value) if (numbers := _gguf_metadata.NUMBERS.get(item.type)) else item.value
         for key, item in writer.kv_data[0].items()
     }
-    entries, names = _checked(entries, config), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
+    entries, names = (
+        _validate_weights(entries, config),
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers),
+    )
     origins = {names.get_name(name, (".weight", ".bias")): name for name in entries}
-    tensors = {new: _rearranged(old, entries[old], config.head_width) for new, old in origins.items()}
+    tensors = {new: _reorder_rows(old, entries[old], config.head_width) for new, old in origins.items()}
     if config.rope["rope_type"] == "llama3":
         divisors = wrap(_frequency_divisors(config))
         tensors["rope_freqs.weight"] = Entry(divisors.shape, float32, lambda: divisors)
-    return Converted(tensors, metadata, origins)
+    return GgufModel(tensors, metadata, origins)
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -121,7 +124,7 @@ def _json(path: Path) -> dict[str, Any]:
     return _safetensors.parse_json(path.read_bytes(), f"its {path.name}")
 
 
-def _add_settings(writer: Any, config: Config) -> None:
+def _add_settings(writer: Any, config: LlamaConfig) -> None:
     writer.add_file_type(0)  # a placeholder until the tensors' types are known
     writer.add_vocab_size(config.tokens)
     writer.add_context_length(config.size("max_position_embeddings", 2048))
@@ -136,11 +139,11 @@ def _add_settings(writer: Any, config: Config) -> None:
     writer.add_rope_dimension_count(config.head_width)
     writer.add_rope_freq_base(config.rope["rope_theta"])
     if config.rope["rope_type"] == "linear":
-        writer.add_rope_scaling_type(_gguf.package().RopeScalingType.LINEAR)
+        writer.add_rope_scaling_type(_gguf.import_gguf().RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope["factor"])
 
 
-def _frequency_divisors(config: Config) -> Array:
+def _frequency_divisors(config: LlamaConfig) -> Array:
     """Return Llama 3's RoPE scaling: `factor` at low frequencies, 1 at high ones, and a blend in between."""
     rope, width = config.rope, config.head_width
     frequencies = float(rope["rope_theta"]) ** (-np.arange(0, width, 2) / width)
@@ -151,29 +154,29 @@ def _frequency_divisors(config: Config) -> Array:
     return (1 / multipliers).astype(float32)
 
 
-def _checked(entries: Mapping[str, Entry], config: Config) -> dict[str, Entry]:
+def _validate_weights(entries: Mapping[str, Entry], config: LlamaConfig) -> dict[str, Entry]:
     """Validate the entries against `config`, and return them in layer order, without a tied output head."""
-    found = {name: entry for name, entry in entries.items() if not name.endswith("rotary_emb.inv_freq")}
-    if config.layers > len(found):
+    weights = {name: entry for name, entry in entries.items() if not name.endswith("rotary_emb.inv_freq")}
+    if config.layers > len(weights):
         raise ValueError(
-            f"it has {len(found)} tensors, too few for the {config.layers} layers in config.json"
+            f"it has {len(weights)} tensors, too few for the {config.layers} layers in config.json"
         )
     shapes, tied = config.shapes(), config.settings.get("tie_word_embeddings")
-    if tied and HEAD in found:
-        found.setdefault(EMBEDDING, found[HEAD])
-    if tied and (HEAD not in found or _same(found[HEAD].read(), found[EMBEDDING].read())):
-        found.pop(HEAD, None)
+    if tied and HEAD in weights:
+        weights.setdefault(EMBEDDING, weights[HEAD])
+    if tied and (HEAD not in weights or _same(weights[HEAD].read(), weights[EMBEDDING].read())):
+        weights.pop(HEAD, None)
         del shapes[HEAD]
-    for name in found:
+    for name in weights:
         if name not in shapes:
             raise ValueError(f"{name!r} is not a tensor of the Llama that config.json describes")
     for name, shape in shapes.items():
-        if name not in found:
+        if name not in weights:
             raise ValueError(f"{name!r} is missing")
-        if found[name].shape != shape or not dtypes.is_float(found[name].dtype):
-            has = f"{found[name].kind} of shape {found[name].shape}"
+        if weights[name].shape != shape or not dtypes.is_float(weights[name].dtype):
+            has = f"{weights[name].kind} of shape {weights[name].shape}"
             raise ValueError(f"{name!r} is {has}, but config.json calls for floats of shape {shape}")
-    return {name: found[name] for name in shapes}
+    return {name: weights[name] for name in shapes}
 
 
 def _same(a: StoredValue, b: StoredValue) -> bool:
@@ -184,7 +187,7 @@ def _same(a: StoredValue, b: StoredValue) -> bool:
     return a.shape == b.shape and bool((a == b.to(a.device)).all())
 
 
-def _rearranged(name: str, entry: Entry, head_width: int) -> Entry:
+def _reorder_rows(name: str, entry: Entry, head_width: int) -> Entry:
     """Return `entry` with its rows in llama.cpp's order, and in float32 if it is a vector or float64.
 
     For rotary embeddings, Hugging Face pairs each row in the first half of a head with one in the second

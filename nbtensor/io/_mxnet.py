@@ -19,7 +19,7 @@ from nbtensor._base.shapes import Shape
 from nbtensor._runtime import buffer_pool
 from nbtensor._tensor import Tensor
 from nbtensor.io._chunks import chunks_of
-from nbtensor.io._source import MAX_AXES, Contents, Cursor, Entry, SourceFile, checked_shape, tensor_over
+from nbtensor.io._source import MAX_AXES, Contents, Cursor, Entry, SourceFile, checked_shape, wrap_loaded
 
 MAGIC = struct.pack("<Q", 0x112)
 V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # an array of version 0 starts with its number of axes
@@ -79,10 +79,12 @@ def _entry(cursor: Cursor, name: str) -> Entry:
         reads.append(functools.partial(_array, source, cursor.offset, sizes, array_dtype, name))
         cursor.skip(math.prod(sizes) * array_dtype.itemsize, name)
     if kind == DENSE:
-        return Entry(shape, dtype, lambda: tensor_over(reads[0]()))
+        return Entry(shape, dtype, lambda: wrap_loaded(reads[0]()))
     _check_sparse(shape, layouts, name)
     stored_as = ("row_sparse" if kind == ROW_SPARSE else "csr"), cursor.offset - start
-    return Entry(shape, dtype, lambda: _dense(shape, name, *(read() for read in reads)), stored_as=stored_as)
+    return Entry(
+        shape, dtype, lambda: _densify(shape, name, *(read() for read in reads)), stored_as=stored_as
+    )
 
 
 def _shape(cursor: Cursor, name: str, old_ndim: int | None = None) -> Shape:
@@ -113,26 +115,28 @@ def _check_sparse(shape: Shape, layouts: list[tuple[Shape, DType]], name: str) -
         raise ValueError(f"it is damaged: the parts of the sparse {name} do not fit its shape {shape}")
 
 
-def _dense(shape: Shape, name: str, values: Array, *indices: Array) -> Tensor:
-    *lead, last = (index.astype(int64) for index in indices)
-    if lead and (
-        lead[0][0] or lead[0][-1] != len(values) or lead[0].min() < 0 or (np.diff(lead[0]) < 0).any()
-    ):
-        raise ValueError(f"it is damaged: the row pointers of {name} do not rise from 0 to {len(values)}")
-    if last.size and not 0 <= last.min() <= last.max() < shape[len(lead)]:
+def _densify(shape: Shape, name: str, values: Array, *indices: Array) -> Tensor:
+    """Densify an array from its row indices if it is row-sparse, or from CSR's row pointers and columns."""
+    key = [indices[-1].astype(int64)]
+    if len(indices) == CSR:
+        indptr = indices[0].astype(int64)
+        if indptr[0] or indptr[-1] != len(values) or indptr.min() < 0 or (np.diff(indptr) < 0).any():
+            raise ValueError(f"it is damaged: the row pointers of {name} do not rise from 0 to {len(values)}")
+        key.insert(0, np.repeat(np.arange(shape[0]), np.diff(indptr)))
+    if key[-1].size and not 0 <= key[-1].min() <= key[-1].max() < shape[len(key) - 1]:
         raise ValueError(f"it is damaged: an index of {name} is outside its shape {shape}")
-    key = (np.repeat(np.arange(shape[0]), np.diff(lead[0])), last) if lead else (last,)
     if len(np.unique(np.stack(key), axis=1)[0]) < len(values):
         raise ValueError(f"it is damaged: an index of {name} is repeated")
     out = buffer_pool.reclaiming(np.zeros, shape, values.dtype)
-    out[key] = values
-    return tensor_over(out)
+    out[tuple(key)] = values
+    return wrap_loaded(out)
 
 
 def write(file: IO[bytes], entries: Sequence[Entry], names: Sequence[str]) -> None:
     """Write dense arrays. `names` may be empty.
 
-    The version is 2, which every MXNet since 0.12 reads, or 3 if any array is a scalar."""
+    The version is 2, which every MXNet since 0.12 reads, or 3 if any array is a scalar.
+    """
     for entry in entries:
         if entry.form or entry.dtype.name not in TYPES:
             raise ValueError(f"MXNet's format cannot hold {entry.kind}; write safetensors")

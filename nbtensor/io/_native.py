@@ -18,10 +18,18 @@ from nbtensor._tensor import Tensor
 from nbtensor.io import _safetensors
 from nbtensor.io._chunks import chunks_of
 from nbtensor.io._safetensors import StoredArray
-from nbtensor.io._source import Contents, Entry, SourceFile, StoredValue, checked_shape, joined, tensor_over
+from nbtensor.io._source import (
+    Contents,
+    Entry,
+    SourceFile,
+    StoredValue,
+    checked_shape,
+    dotted_name,
+    wrap_loaded,
+)
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantized_tensor import made
+from nbtensor.quant._quantized_tensor import from_parts
 
 VERSION = 1
 KEYS = VERSION_KEY, TREE_KEY, CHECKSUMS_KEY = "nbtensor.version", "nbtensor.tree", "nbtensor.crc32"
@@ -80,10 +88,14 @@ class _Plan:
             for key in value:
                 if not (key is None or isinstance(key, str | int)):
                     raise TypeError(f"save: keys must be strings or integers, not {key!r:.60}")
-            return {"dict": [[key, self.describe(item, joined(name, key))] for key, item in value.items()]}
+            return {
+                "dict": [[key, self.describe(item, dotted_name(name, key))] for key, item in value.items()]
+            }
         if isinstance(value, list | tuple):
             return {
-                type(value).__name__: [self.describe(item, joined(name, k)) for k, item in enumerate(value)]
+                type(value).__name__: [
+                    self.describe(item, dotted_name(name, k)) for k, item in enumerate(value)
+                ]
             }
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
@@ -195,7 +207,7 @@ class _Reader:
         parts = [self._array(name) for name in names]
         if [(array.shape, array.dtype) for array, _ in parts] != list(form.parts().values()):
             raise ValueError(f"it is damaged: {names} are not the parts of {scheme} values of shape {shape}")
-        return Entry(shape, float32, lambda: made(form, [read() for _, read in parts]), form)
+        return Entry(shape, float32, lambda: from_parts(form, [read() for _, read in parts]), form)
 
     def _array(self, name: str) -> tuple[StoredArray, Callable[..., Tensor]]:
         if name not in self.arrays:
@@ -207,6 +219,6 @@ class _Reader:
             checked = source.verify and not source.mmap
             if checked and checksum != f"{zlib.crc32(data.data, _initial_checksum(array)):08x}":
                 raise ValueError(f"it is damaged: {name!r} fails its checksum; verify=False reads it anyway")
-            return tensor_over(data.view(dtype).reshape(shape))
+            return wrap_loaded(data.view(dtype).reshape(shape))
 
         return array, read

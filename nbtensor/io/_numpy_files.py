@@ -25,11 +25,12 @@ from nbtensor.io._source import (
     SourceFile,
     checked_shape,
     read_exactly,
-    tensor_over,
+    wrap_loaded,
 )
 
 MAGIC = b"\x93NUMPY"
 MAX_DEFLATE_RATIO = 1032  # the maximum compression ratio of DEFLATE
+MAX_END_BYTES = 22 + 0xFFFF  # the end record of a zip file, with the longest possible comment
 
 
 def npy_contents(source: SourceFile) -> Contents:
@@ -49,20 +50,21 @@ def npz_contents(source: SourceFile) -> Contents:
         raise ValueError(
             "it is a PyTorch pickle, and nothing is unpickled; save it as safetensors in PyTorch"
         )
-    tail = source.bytes(max(0, source.size - 65557), min(source.size, 65557), "its end")
-    listed = int.from_bytes(tail[tail.rfind(b"PK\5\6") + 10 :][:2], "little")
-    if listed != min(len(members), 0xFFFF):
-        raise ValueError(f"it is damaged: it should have {listed} arrays, and {len(members)} are found")
+    # `zipfile` ignores the number of members that the archive's end record gives, so it is checked here.
+    tail = source.bytes(max(0, source.size - MAX_END_BYTES), min(source.size, MAX_END_BYTES), "its end")
+    expected = int.from_bytes(tail[tail.rfind(b"PK\5\6") + 10 :][:2], "little")
+    if expected != min(len(members), 0xFFFF):
+        raise ValueError(f"it is damaged: it should have {expected} arrays, and {len(members)} are found")
     source.require(0, sum(member.compress_size for member in members), "its members")
     files = [
         member for member in members if not member.filename.startswith("__MACOSX/") and not _is_folder(member)
     ]
-    found = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in files}
-    if len(found) < len(files):
+    leaves = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in files}
+    if len(leaves) < len(files):
         raise ValueError("it is damaged: a name is repeated")
-    if found and all(leaf.kind == "bytes" for leaf in found.values()):
+    if leaves and all(leaf.kind == "bytes" for leaf in leaves.values()):
         raise ValueError("it is a zip file with no .npy arrays in it; if it holds a checkpoint, unpack it")
-    return Contents("npz", found)
+    return Contents("npz", leaves)
 
 
 def _is_folder(member: zipfile.ZipInfo) -> bool:
@@ -107,7 +109,7 @@ def _entry(
 
     if dtype.kind == "U":
         return Deferred("str", shape, math.prod(shape) * dtype.itemsize, lambda: array().tolist())
-    return Entry(shape, dtypes.as_dtype(dtype, "load"), lambda: tensor_over(array()))
+    return Entry(shape, dtypes.as_dtype(dtype, "load"), lambda: wrap_loaded(array()))
 
 
 def _header(file: IO[bytes], size: int, name: str) -> tuple[Shape, DType, bool]:

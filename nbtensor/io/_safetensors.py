@@ -18,9 +18,17 @@ from nbtensor._base.critical_sections import imported
 from nbtensor._base.dtypes import Array, DType, float32, uint8
 from nbtensor._base.shapes import Shape
 from nbtensor._core.state import wrap
-from nbtensor.io._source import MAX_AXES, Entry, Raw, SourceFile, StoredValue, checked_shape, tensor_over
+from nbtensor.io._source import (
+    MAX_AXES,
+    Entry,
+    RawTensor,
+    SourceFile,
+    StoredValue,
+    checked_shape,
+    wrap_loaded,
+)
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantized_tensor import made
+from nbtensor.quant._quantized_tensor import from_parts
 
 METADATA = "__metadata__"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit, in bytes
@@ -68,7 +76,10 @@ def read_header(source: SourceFile) -> tuple[dict[str, StoredArray], dict[str, s
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its header is damaged: the metadata is not all strings")
-    arrays, end = {name: _stored(name, fields, 8 + length) for name, fields in header.items()}, 8 + length
+    arrays, end = (
+        {name: _parse_array(name, fields, 8 + length) for name, fields in header.items()},
+        8 + length,
+    )
     for name, array in sorted(arrays.items(), key=lambda item: (item[1].start, item[1].nbytes)):
         source.require(array.start, array.nbytes, repr(name))
         if array.start != end:
@@ -96,7 +107,7 @@ def parse_json(text: bytes | str, what: str) -> dict[str, Any]:
     return found
 
 
-def _stored(name: str, fields: Any, base: int) -> StoredArray:
+def _parse_array(name: str, fields: Any, base: int) -> StoredArray:
     match fields:
         case {"dtype": str(code), "shape": sizes, "data_offsets": [int(start), int(stop)]}:
             if code not in DTYPES and code not in NARROW:
@@ -118,34 +129,34 @@ def _stored(name: str, fields: Any, base: int) -> StoredArray:
 def entry_for(source: SourceFile, name: str, array: StoredArray) -> Entry:
     """Return a lazy entry for an array in a safetensors file that another library wrote."""
     code, shape = array.code, checked_shape(array.shape, name)
-    raw = Raw(code, shape, lambda: source.array(array.start, (array.nbytes,), uint8, repr(name)))
+    raw = RawTensor(code, shape, lambda: source.array(array.start, (array.nbytes,), uint8, repr(name)))
     if code in QUANTIZED:
         form = Format.of(QUANTIZED[code], shape, None, None, False, "load")
 
         def quantized() -> StoredValue:
-            return made(
-                form, [tensor_over(raw.read().reshape(shape)), wrap(np.ones(form.scale_shape, float32))]
+            return from_parts(
+                form, [wrap_loaded(raw.read().reshape(shape)), wrap(np.ones(form.scale_shape, float32))]
             )
 
         return Entry(shape, float32, quantized, form, raw=raw)
     if code in DECODED:
         stored_as = code.lower(), array.nbytes
-        return Entry(shape, float32, lambda: tensor_over(_decoded(raw)), stored_as=stored_as, raw=raw)
+        return Entry(shape, float32, lambda: wrap_loaded(_decode(raw)), stored_as=stored_as, raw=raw)
     if array.bits % 8:  # the format does not say how 6-bit values are packed
         shape = (array.nbytes,)
     return Entry(
-        shape, array.dtype, lambda: tensor_over(raw.read().view(array.dtype).reshape(shape)), raw=raw
+        shape, array.dtype, lambda: wrap_loaded(raw.read().view(array.dtype).reshape(shape)), raw=raw
     )
 
 
-def _decoded(raw: Raw) -> Array:
+def _decode(raw: RawTensor) -> Array:
     codes = raw.read()
     if NARROW[raw.code] == 4:  # the first value is in the low nibble, as PyTorch packs them
         codes = np.stack([codes & 15, codes >> 4], -1)
     return codes.view(getattr(imported("ml_dtypes"), DECODED[raw.code])).astype(float32).reshape(raw.shape)
 
 
-def write_raw(file: IO[bytes], tensors: Mapping[str, Raw], metadata: Mapping[str, str]) -> None:
+def write_raw(file: IO[bytes], tensors: Mapping[str, RawTensor], metadata: Mapping[str, str]) -> None:
     """Copy tensors of other safetensors files, one at a time, with their names, types and bytes."""
     layouts = assign_offsets({name: (raw.code, raw.shape) for name, raw in tensors.items()})
     base = file.write(header_for(layouts, metadata))

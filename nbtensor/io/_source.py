@@ -30,7 +30,7 @@ StoredValue: TypeAlias = "Tensor | QuantizedTensor"
 MAX_AXES = 64  # NumPy's limit
 
 
-class Raw(NamedTuple):
+class RawTensor(NamedTuple):
     """A tensor as a safetensors or GGUF file stores it: a type code, a shape, and a reader of its bytes."""
 
     code: str
@@ -48,8 +48,8 @@ class Entry:
     form: Format | None = None
     requires_grad: bool = False
     stored_as: tuple[str, int] | None = None  # the type and size in the file, if reading converts it
-    raw: Raw | None = None  # set if it is from another library's safetensors file
-    in_gguf: Raw | None = None  # set if it is from a GGUF file
+    raw: RawTensor | None = None  # set if it is from another library's safetensors file
+    in_gguf: RawTensor | None = None  # set if it is from a GGUF file
 
     @property
     def kind(self) -> str:
@@ -91,14 +91,14 @@ def map_leaves(tree: Any, change: Callable[[str, Any], Any], name: str = "") -> 
     Each container is copied before it is traversed, since another thread may be changing it.
     """
     if isinstance(tree, Mapping):
-        return {key: map_leaves(value, change, joined(name, key)) for key, value in dict(tree).items()}
+        return {key: map_leaves(value, change, dotted_name(name, key)) for key, value in dict(tree).items()}
     if isinstance(tree, list | tuple):
-        items = [map_leaves(value, change, joined(name, k)) for k, value in enumerate(tuple(tree))]
+        items = [map_leaves(value, change, dotted_name(name, k)) for k, value in enumerate(tuple(tree))]
         return items if isinstance(tree, list) else tuple(items)
     return change(name or "tensor", tree)
 
 
-def joined(name: str, key: object) -> str:
+def dotted_name(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
@@ -225,7 +225,7 @@ def read_exactly(file: Any, size: int, what: str) -> Array:
     return data
 
 
-def tensor_over(array: Array) -> Tensor:
+def wrap_loaded(array: Array) -> Tensor:
     """Wrap an array that nothing else writes to, copying it only if it is misaligned or byte-swapped."""
     native = dtypes.as_dtype(array.dtype, "load")
     if array.dtype != native or not array.flags.aligned:

@@ -103,7 +103,7 @@ def save_gguf(
         warn(f"save_gguf: {message}", FormatWarning)
     try:
         if pretrained is not None:
-            entries, settings, _ = _llama.converted(entries, Path(pretrained).expanduser())
+            entries, settings, _ = _llama.convert_model(entries, Path(pretrained).expanduser())
             metadata = {**settings, **(metadata or {})}
         with _atomic.replacing(path) as file:
             _gguf_writer.write(file, entries, metadata or {})

@@ -28,7 +28,7 @@ def add(writer: Any, tokenizer: dict[str, Any], folder: Path, size: int, eos_ids
     `size` is the number of rows in the embedding, which may exceed the number of tokens. `eos_ids` is the
     config's `eos_token_id`, which the `gguf` package ignores if it is a list.
     """
-    gguf = _gguf.package()
+    gguf = _gguf.import_gguf()
     writer.add_tokenizer_model(gguf.BpeVocab.tokenizer_model)
     writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
     tokens, kinds = zip(*_tokens(tokenizer, size), strict=True)
@@ -65,12 +65,12 @@ def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
 
 def _tokens(tokenizer: dict[str, Any], size: int) -> list[tuple[str, str]]:
     """Return each id's text and type. `gguf.BpeVocab` would lose special tokens in the main vocabulary."""
-    found = {number: (text, "NORMAL") for text, number in tokenizer["model"]["vocab"].items()}
+    by_id = {number: (text, "NORMAL") for text, number in tokenizer["model"]["vocab"].items()}
     for token in tokenizer.get("added_tokens") or []:
         for option in ("lstrip", "rstrip", "single_word"):
             if token.get(option):
                 raise ValueError(f"its token {token['content']!r} has {option}, which GGUF cannot express")
-        found[token["id"]] = token["content"], "CONTROL" if token.get("special") else "USER_DEFINED"
-    if (last := max(found, default=0)) >= size:
+        by_id[token["id"]] = token["content"], "CONTROL" if token.get("special") else "USER_DEFINED"
+    if (last := max(by_id, default=0)) >= size:
         raise ValueError(f"its tokenizer has the id {last:,}, but the embedding has {size:,} rows")
-    return [found.get(number) or (f"[PAD{number}]", "UNUSED") for number in range(size)]
+    return [by_id.get(number) or (f"[PAD{number}]", "UNUSED") for number in range(size)]

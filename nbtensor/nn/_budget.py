@@ -24,15 +24,15 @@ def cheapest(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], b
         cost = np.add.outer(cost, layer_costs).ravel()
         frontier = np.lexsort((cost, used))
         frontier = frontier[used[frontier] <= slack]
+        # A state stays only if it is cheaper than every smaller one.
         frontier = frontier[np.append(True, cost[frontier[1:]] < np.minimum.accumulate(cost[frontier])[:-1])]
-        if (
-            len(frontier) > MAX_STATES
-        ):  # thin the frontier to its smallest state and the best in each size range
+        if len(frontier) > MAX_STATES:
+            # Thin the frontier to its smallest state, and the cheapest in each range of sizes.
             ranges = np.append(-1, used[frontier[1:]] * MAX_STATES // slack)
             frontier = frontier[np.append(ranges[:-1] != ranges[1:], True)]
         used, cost = used[frontier], cost[frontier]
         frontiers.append(frontier.astype(np.int32))
-    state, chosen = -1, []
+    state, chosen = -1, []  # backtrack from the last state, which is the cheapest
     for frontier, layer_sizes in zip(reversed(frontiers), reversed(sizes), strict=True):
         state, option = divmod(int(frontier[state]), len(layer_sizes))
         chosen.append(option)

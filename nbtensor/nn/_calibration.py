@@ -78,17 +78,17 @@ def measure_sensitivities(
     accumulators, random, count = dict[StateEntry, _Accumulator](), Generator(0), 0
     with _calibrating(module, entries, batches):
         for batch in batches:
-            with recording(True), observed_by(uses := _UseObserver(entries)):
+            with recording(True), observed_by(observer := _UseObserver(entries)):
                 outputs = _outputs(module, batch)
             metric = metric or (_metric_for(module, outputs[0]) if outputs else None)
             with no_grad():
                 seeds, terms = _seeds(outputs, metric, random)
                 count += terms
-                nodes = {use.node for use in uses.found if use.node}
+                nodes = {use.node for use in observer.uses if use.node}
                 gradients = _gradients(seeds, nodes)
                 del outputs, seeds
-                while uses.found:
-                    entry, x, node = uses.found.pop()
+                while observer.uses:
+                    entry, x, node = observer.uses.pop()
                     if entry not in accumulators:
                         accumulators[entry] = _Accumulator(entry.value)
                     accumulators[entry].add(x, gradients.pop(node, None))  # type: ignore[arg-type]
@@ -176,7 +176,7 @@ class _UseObserver(Observer):
 
     def __init__(self, entries: Sequence[StateEntry]) -> None:
         self.weights = {entry.value: entry for entry in entries}
-        self.found: list[_Use] = []
+        self.uses: list[_Use] = []
 
     def on_op(
         self,
@@ -190,7 +190,7 @@ class _UseObserver(Observer):
             weight, x = inputs[:2] if primitive.name == "embedding" else (inputs[1], inputs[0])
             if weight in self.weights and weight.size and x.size:
                 with no_grad(), observed_by():  # a copy, since the module may go on to overwrite it
-                    self.found.append(_Use(self.weights[weight], x.copy(), node))
+                    self.uses.append(_Use(self.weights[weight], x.copy(), node))
         elif (
             (primitive.view or primitive.name == "copy")
             and inputs[0] in self.weights

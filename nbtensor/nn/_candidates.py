@@ -15,9 +15,9 @@ from nbtensor.nn import _calibration
 from nbtensor.nn._calibration import Sensitivity
 from nbtensor.nn._layer_configs import LayerConfig
 from nbtensor.nn._module import Module
-from nbtensor.nn._ties import StateEntry, listed
+from nbtensor.nn._ties import StateEntry, format_names
 from nbtensor.quant import QuantizedTensor
-from nbtensor.quant._compensation import Gram, compensated
+from nbtensor.quant._compensation import Gram, quantize_gptq
 
 # How many weights to dequantize at a time while measuring errors. It trades memory for per-call overhead.
 DEQUANTIZE_CHUNK = 1 << 21
@@ -39,20 +39,22 @@ def candidates_for(
     metric: str | None,
 ) -> tuple[dict[StateEntry, list[Candidate]], str | None]:
     """Return a candidate for each configuration of each weight, and the metric that their costs are in."""
-    found, unseen = {}, []
+    calibrated, unseen = {}, []
     wanted = [entry for entry, configs in choices.items() if any(config.scheme for config in configs)]
     for group in _calibration.groups_of(wanted if batches else []):
         if group:
             measured, metric = _calibration.measure_sensitivities(module, group, batches, metric)
             unseen += [entry for entry in group if entry not in measured]
             for entry in list(measured):
-                found[entry] = _candidates(entry, choices[entry], measured.pop(entry))
+                calibrated[entry] = _candidates(entry, choices[entry], measured.pop(entry))
     if unseen:
         warn(
-            f"quantize: calibration did not reach {listed(unseen)}, so those use round-to-nearest",
+            f"quantize: calibration did not reach {format_names(unseen)}, so those use round-to-nearest",
             NbtensorWarning,
         )
-    return {entry: found.get(entry) or _candidates(entry, choices[entry], None) for entry in choices}, metric
+    return {
+        entry: calibrated.get(entry) or _candidates(entry, choices[entry], None) for entry in choices
+    }, metric
 
 
 def costs_of(candidates: Sequence[Sequence[Candidate]]) -> list[list[float]]:
@@ -65,24 +67,24 @@ def costs_of(candidates: Sequence[Sequence[Candidate]]) -> list[list[float]]:
 def _candidates(
     entry: StateEntry, configs: Sequence[LayerConfig], sensitivity: Sensitivity | None
 ) -> list[Candidate]:
-    found, gram = [], sensitivity and Gram(sensitivity.gram)
+    candidates, gram = [], sensitivity and Gram(sensitivity.gram)
     for config in configs:
         if config.scheme is None:
-            found.append(Candidate(config))
+            candidates.append(Candidate(config))
             continue
         weight = entry.value.detach()
         try:
             if gram is None:
                 codes = config.quantize(weight)
             else:
-                codes = compensated(weight, gram, config.format_for(weight.shape), config.clip)
+                codes = quantize_gptq(weight, gram, config.format_for(weight.shape), config.clip)
         except ValueError as error:
             reason = str(error).removeprefix("quantize: ")
             raise ValueError(
                 f"quantize: in {entry.names[0]!r}, {reason}; use keep= to leave this layer unquantized"
             ) from None
-        found.append(Candidate(config, codes, *_error_and_cost(weight, codes, sensitivity)))
-    return found
+        candidates.append(Candidate(config, codes, *_error_and_cost(weight, codes, sensitivity)))
+    return candidates
 
 
 def _error_and_cost(

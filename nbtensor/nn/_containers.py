@@ -11,14 +11,14 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import Parameter
 
-Item = TypeVar("Item")
+ItemT = TypeVar("Item")
 
 
 def _items_of(container: _Container[Any]) -> dict[str, Any]:
     return {name: value for name, value in vars(container).items() if isinstance(value, container._kind)}
 
 
-class _Container(Module, Generic[Item]):
+class _Container(Module, Generic[ItemT]):
     """A module whose items are its attributes of type `_kind`, in the order they were set."""
 
     _kind: ClassVar[type] = Module
@@ -36,23 +36,23 @@ class _Container(Module, Generic[Item]):
         self._add(name, item, self._kind)
 
 
-class _ListContainer(_Container[Item]):
-    def append(self, module: Item) -> Self:
+class _ListContainer(_Container[ItemT]):
+    def append(self, module: ItemT) -> Self:
         """Add an item at the end."""
         index = next(k for k in itertools.count(len(self)) if str(k) not in vars(self))
         self._set_item(str(index), module)
         return self
 
-    def extend(self, modules: Iterable[Item]) -> Self:
+    def extend(self, modules: Iterable[ItemT]) -> Self:
         """Add items at the end."""
         for module in list(modules):
             self.append(module)
         return self
 
-    def __iadd__(self, items: Iterable[Item]) -> Self:
+    def __iadd__(self, items: Iterable[ItemT]) -> Self:
         return self.extend(items)
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[ItemT]:
         return iter(_items_of(self).values())
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -63,7 +63,7 @@ class _ListContainer(_Container[Item]):
             return Sequential(part)
         return (ModuleList if self._kind is Module else ParameterList)(part.values())
 
-    def __setitem__(self, index: int, item: Item) -> None:
+    def __setitem__(self, index: int, item: ItemT) -> None:
         self._set_item(self._name_at(index), item)
 
     def _name_at(self, index: int) -> str:
@@ -73,25 +73,25 @@ class _ListContainer(_Container[Item]):
         return names[index]
 
 
-class _DictContainer(_Container[Item]):
+class _DictContainer(_Container[ItemT]):
     def keys(self) -> KeysView[str]:
         """Return a snapshot of the keys."""
         return _items_of(self).keys()
 
-    def values(self) -> ValuesView[Item]:
+    def values(self) -> ValuesView[ItemT]:
         """Return a snapshot of the values."""
         return _items_of(self).values()
 
-    def items(self) -> ItemsView[str, Item]:
+    def items(self) -> ItemsView[str, ItemT]:
         """Return a snapshot of the (key, value) pairs."""
         return _items_of(self).items()
 
-    def update(self, items: Mapping[str, Item] | Iterable[tuple[str, Item]], /) -> None:
+    def update(self, items: Mapping[str, ItemT] | Iterable[tuple[str, ItemT]], /) -> None:
         """Add or replace items, from a mapping or from (key, value) pairs."""
         for name, item in dict(items).items():
             self[name] = item
 
-    def pop(self, key: str) -> Item:
+    def pop(self, key: str) -> ItemT:
         """Remove an item, and return it."""
         item = self[key]
         delattr(self, key)
@@ -108,12 +108,12 @@ class _DictContainer(_Container[Item]):
     def __contains__(self, key: str) -> bool:
         return isinstance(vars(self).get(key), self._kind)
 
-    def __getitem__(self, key: str) -> Item:
+    def __getitem__(self, key: str) -> ItemT:
         if key not in self:
             raise KeyError(key)
         return vars(self)[key]
 
-    def __setitem__(self, key: str, item: Item) -> None:
+    def __setitem__(self, key: str, item: ItemT) -> None:
         self._set_item(key, item)
 
     def __delitem__(self, key: str) -> None:

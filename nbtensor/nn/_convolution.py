@@ -13,8 +13,8 @@ from nbtensor._ops.repetition import pad
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import uniform
-from nbtensor.nn.functional._arguments import Sizes, require_images, sizes
+from nbtensor.nn._parameter import uniform_parameter
+from nbtensor.nn.functional._arguments import Sizes, as_sizes, require_images
 from nbtensor.nn.functional._convolution import Padding, pad_widths
 from nbtensor.nn.functional._transposed_convolution import min_output_sizes
 
@@ -36,7 +36,16 @@ def _channels(inputs: int, outputs: int, groups: int, op: str) -> shapes.Shape:
 
 class _Convolution(Module):
     _axes: int
-    _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "bias")
+    _repr_fields = (
+        "in_channels",
+        "out_channels",
+        "kernel_size",
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "bias",
+    )
 
     def __init__(
         self,
@@ -59,14 +68,14 @@ class _Convolution(Module):
                 f"{op}: padding_mode must be one of {', '.join(map(repr, PAD_MODES))}, not {padding_mode!r}"
             )
         self.padding_mode = padding_mode
-        self.kernel_size = sizes(kernel_size, axes, "kernel_size", op)
-        self.stride = sizes(stride, axes, "stride", op)
-        self.dilation = sizes(dilation, axes, "dilation", op)
-        self.padding = padding if isinstance(padding, str) else sizes(padding, axes, "padding", op, 0)
+        self.kernel_size = as_sizes(kernel_size, axes, "kernel_size", op)
+        self.stride = as_sizes(stride, axes, "stride", op)
+        self.dilation = as_sizes(dilation, axes, "dilation", op)
+        self.padding = padding if isinstance(padding, str) else as_sizes(padding, axes, "padding", op, 0)
         self._pad_widths()  # validates the padding
         shape = out_channels, in_channels // groups, *self.kernel_size
-        self.weight = uniform(shape, math.prod(shape[1:]), device, dtype)
-        self.bias = uniform(shape[:1], math.prod(shape[1:]), device, dtype) if bias else None
+        self.weight = uniform_parameter(shape, math.prod(shape[1:]), device, dtype)
+        self.bias = uniform_parameter(shape[:1], math.prod(shape[1:]), device, dtype) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         padding: Padding = self.padding
@@ -129,7 +138,7 @@ class Conv2d(_Convolution):
 
 class _TransposedConvolution(Module):
     _axes: int
-    _shown = (*_Convolution._shown, "output_padding")
+    _repr_fields = (*_Convolution._repr_fields, "output_padding")
 
     def __init__(
         self,
@@ -151,14 +160,14 @@ class _TransposedConvolution(Module):
         if padding_mode != "zeros":
             raise ValueError(f"{op}: padding_mode must be 'zeros', not {padding_mode!r}")
         self.padding_mode = padding_mode
-        self.kernel_size = sizes(kernel_size, axes, "kernel_size", op)
-        self.stride = sizes(stride, axes, "stride", op)
-        self.dilation = sizes(dilation, axes, "dilation", op)
-        self.padding = sizes(padding, axes, "padding", op, 0)
-        self.output_padding = sizes(output_padding, axes, "output_padding", op, 0)
+        self.kernel_size = as_sizes(kernel_size, axes, "kernel_size", op)
+        self.stride = as_sizes(stride, axes, "stride", op)
+        self.dilation = as_sizes(dilation, axes, "dilation", op)
+        self.padding = as_sizes(padding, axes, "padding", op, 0)
+        self.output_padding = as_sizes(output_padding, axes, "output_padding", op, 0)
         shape = in_channels, out_channels // groups, *self.kernel_size
-        self.weight = uniform(shape, math.prod(shape[1:]), device, dtype)
-        self.bias = uniform((out_channels,), math.prod(shape[1:]), device, dtype) if bias else None
+        self.weight = uniform_parameter(shape, math.prod(shape[1:]), device, dtype)
+        self.bias = uniform_parameter((out_channels,), math.prod(shape[1:]), device, dtype) if bias else None
 
     def forward(self, input: TensorLike, output_size: Sizes | None = None) -> Tensor:
         """Apply the transposed convolution.

@@ -73,7 +73,7 @@ def configs_for(settings: SchemeSpecs, defaults: Sequence[LayerConfig]) -> list[
     return configs
 
 
-def overriding(
+def override_configs(
     settings: SchemeSpecs, main: Sequence[LayerConfig], activations: str | None
 ) -> list[LayerConfig]:
     """Parse an override. It starts from the defaults if it names a scheme, and otherwise amends `main`."""
@@ -93,7 +93,7 @@ def _as_list(settings: SchemeSpecs) -> list[Any]:
     return list(settings)
 
 
-def matching(pattern: Any, entries: Iterable[StateEntry], argument: str) -> list[StateEntry]:
+def matching_entries(pattern: Any, entries: Iterable[StateEntry], argument: str) -> list[StateEntry]:
     """Return the entries whose name matches `pattern`, or that are inside a module whose name does."""
     if not isinstance(pattern, str):
         raise TypeError(

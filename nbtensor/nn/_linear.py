@@ -12,7 +12,7 @@ from nbtensor._core.state import TensorLike
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import normal, uniform
+from nbtensor.nn._parameter import normal_parameter, uniform_parameter
 from nbtensor.nn.functional._arguments import as_type
 from nbtensor.nn.functional._linear import padding_row
 
@@ -42,7 +42,7 @@ class Linear(Module):
     """
 
     activations: Literal["float", "int8"] = "float"
-    _shown = ("in_features", "out_features", "bias")
+    _repr_fields = ("in_features", "out_features", "bias")
     _quantizable = ("weight",)
 
     def __init__(
@@ -54,8 +54,8 @@ class Linear(Module):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.out_features, self.in_features = shapes.as_shape((out_features, in_features), "Linear")
-        self.weight = uniform((out_features, in_features), in_features, device, dtype)
-        self.bias = uniform((out_features,), in_features, device, dtype) if bias else None
+        self.weight = uniform_parameter((out_features, in_features), in_features, device, dtype)
+        self.bias = uniform_parameter((out_features,), in_features, device, dtype) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         if isinstance(self.weight, quant.QuantizedTensor):
@@ -88,7 +88,7 @@ class Embedding(Module):
     Tensor([[0., 0., 0.]], dtype=float32, requires_grad=True)
     """
 
-    _shown = ("num_embeddings", "embedding_dim", "padding_idx")
+    _repr_fields = ("num_embeddings", "embedding_dim", "padding_idx")
     _quantizable = ("weight",)
 
     def __init__(
@@ -104,7 +104,7 @@ class Embedding(Module):
             (num_embeddings, embedding_dim), "Embedding"
         )
         self.padding_idx = padding_row(padding_idx, num_embeddings, "Embedding")
-        self.weight = normal((num_embeddings, embedding_dim), 1.0, device, dtype)
+        self.weight = normal_parameter((num_embeddings, embedding_dim), 1.0, device, dtype)
         if self.padding_idx is not None:
             self.weight.data[self.padding_idx] = 0
 

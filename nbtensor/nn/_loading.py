@@ -11,10 +11,10 @@ from nbtensor._core.state import as_tensor, storage_of
 from nbtensor._core.targets import empty_cache
 from nbtensor._exchange.dlpack import from_dlpack
 from nbtensor._tensor import Tensor
-from nbtensor.nn._parameter import UninitializedParameter, replace
+from nbtensor.nn._parameter import UninitializedParameter, replace_data
 from nbtensor.nn._ties import StateEntry, entries_of, warn_of_broken_ties
 from nbtensor.quant import QuantizedTensor, quantize
-from nbtensor.quant._quantized_tensor import made
+from nbtensor.quant._quantized_tensor import from_parts
 
 if TYPE_CHECKING:
     from nbtensor.nn._module import Module
@@ -32,7 +32,7 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -
     ready: dict[StateEntry, Tensor | QuantizedTensor] = {}
     for name in (name for name in entries if name in state):
         try:
-            ready[entries[name]] = _validated(state[name], entries[name].value, assign)
+            ready[entries[name]] = _validate(state[name], entries[name].value, assign)
         except (TypeError, ValueError) as error:
             problems.append(f"{name!r} {error}")
     if problems:
@@ -50,7 +50,7 @@ def load(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -
     return missing, unexpected
 
 
-def _validated(value: Any, target: Tensor | QuantizedTensor, assign: bool) -> Tensor | QuantizedTensor:
+def _validate(value: Any, target: Tensor | QuantizedTensor, assign: bool) -> Tensor | QuantizedTensor:
     """Convert `value` to a tensor that can be stored in `target`, or raise if it does not match."""
     try:
         if hasattr(value, "__dlpack__") and hasattr(value, "detach") and not isinstance(value, Tensor):
@@ -97,12 +97,12 @@ def _store(entry: StateEntry, value: Tensor | QuantizedTensor, assign: bool) -> 
             assign or isinstance(target, QuantizedTensor | UninitializedParameter)
         ):
             parts = (x.detach() if assign else Tensor(x, device=target.device) for x in value._parts)
-            return entry.set(made(value._format, list(parts)))
+            return entry.set(from_parts(value._format, list(parts)))
         value = value.dequantize().astype(target.dtype, copy=False)
     if assign:
-        replace(target, value.detach())
+        replace_data(target, value.detach())
     elif isinstance(target, UninitializedParameter):
-        replace(target, Tensor(value, target.dtype, device=target.device))
+        replace_data(target, Tensor(value, target.dtype, device=target.device))
     else:
         target.detach()[...] = value.to(target.device)
     return None

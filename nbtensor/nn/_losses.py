@@ -12,7 +12,7 @@ from nbtensor.nn.functional._arguments import LossReduction
 
 
 class _Loss(Module):
-    _shown: tuple[str, ...] = ("reduction",)
+    _repr_fields: tuple[str, ...] = ("reduction",)
 
     def __init__(self, reduction: Any, **weights: TensorLike | None) -> None:
         self.reduction = reduction
@@ -29,7 +29,7 @@ class CrossEntropyLoss(_Loss):
     Tensor(0.69314718)
     """
 
-    _shown = ("ignore_index", "reduction", "label_smoothing")
+    _repr_fields = ("ignore_index", "reduction", "label_smoothing")
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class CrossEntropyLoss(_Loss):
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         return functional.cross_entropy(
-            input, target, self.weight, **{name: getattr(self, name) for name in self._shown}
+            input, target, self.weight, **{name: getattr(self, name) for name in self._repr_fields}
         )
 
 
@@ -57,7 +57,7 @@ class NLLLoss(_Loss):
     Tensor(3.)
     """
 
-    _shown = ("ignore_index", "reduction")
+    _repr_fields = ("ignore_index", "reduction")
 
     def __init__(
         self, weight: TensorLike | None = None, *, ignore_index: int = -100, reduction: LossReduction = "mean"
@@ -136,7 +136,7 @@ class KLDivLoss(_Loss):
     Tensor(0.69314718)
     """
 
-    _shown = ("reduction", "log_target")
+    _repr_fields = ("reduction", "log_target")
 
     def __init__(
         self, *, reduction: LossReduction | Literal["batchmean"] = "mean", log_target: bool = False

@@ -17,8 +17,8 @@ from nbtensor._reverse.backward import clear_gradients
 from nbtensor._tensor import Tensor
 from nbtensor.nn import _hooks, _loading
 from nbtensor.nn._hooks import Hook, RemovableHandle
-from nbtensor.nn._parameter import Parameter, convert
-from nbtensor.nn._ties import error_attribute, joined
+from nbtensor.nn._parameter import Parameter, convert_leaf
+from nbtensor.nn._ties import dotted_name, error_attribute
 from nbtensor.quant import QuantizedTensor
 
 
@@ -53,7 +53,7 @@ class Module(Hinted):
 
     training = True
     _buffers: Mapping[str, bool] = {}  # each buffer's name, and whether it is persistent
-    _shown: tuple[str, ...] = ()  # the attributes that the repr shows
+    _repr_fields: tuple[str, ...] = ()  # the attributes that the repr shows
     _quantizable: tuple[str, ...] = ()  # the weights that `forward` also accepts as quantized tensors
     _weight_dtype = dtypes.float32  # the dtype that those weights would have as floats
     _hooks_before_forward: tuple[Hook, ...] = ()
@@ -256,17 +256,17 @@ class Module(Hinted):
             device, dtype = device.device, device.dtype
         elif dtype is None and (isinstance(device, np.dtype | type) or "float" in str(device)):
             device, dtype = None, device
-        place = None if device is None else devices.as_device(device, "to")
-        kind = None if dtype is None else dtypes.as_dtype(dtype, "to")
-        if kind is not None and not dtypes.is_float(kind):
-            raise TypeError(f"to: a module's dtype must be a float type, not {kind}")
+        new_device = None if device is None else devices.as_device(device, "to")
+        new_dtype = None if dtype is None else dtypes.as_dtype(dtype, "to")
+        if new_dtype is not None and not dtypes.is_float(new_dtype):
+            raise TypeError(f"to: a module's dtype must be a float type, not {new_dtype}")
         for x in (*self.parameters(), *self.buffers()):
-            wanted = kind if kind is not None and dtypes.is_float(x.dtype) else x.dtype
-            if wanted != x.dtype or place not in (None, x.device):
-                convert(x, wanted, place or x.device)
+            wanted = new_dtype if new_dtype is not None and dtypes.is_float(x.dtype) else x.dtype
+            if wanted != x.dtype or new_device not in (None, x.device):
+                convert_leaf(x, wanted, new_device or x.device)
         moved: dict[QuantizedTensor, QuantizedTensor] = {}
         for module in self.modules():
-            module._move_quantized(moved, place, kind)
+            module._move_quantized(moved, new_device, new_dtype)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -288,7 +288,7 @@ class Module(Hinted):
 
     def extra_repr(self) -> str:
         """Return the settings that the repr shows. Override this to describe your own layer."""
-        values = {name: getattr(self, name) for name in self._shown}
+        values = {name: getattr(self, name) for name in self._repr_fields}
         for name in self._quantizable:
             if isinstance(x := getattr(self, name, None), QuantizedTensor):
                 values["scheme"] = x.scheme
@@ -338,16 +338,20 @@ class Module(Hinted):
         setattr(self, name, value)
 
     def _tree(self, name: str) -> Iterator[tuple[str, Module]]:
+        """Yield this module and its descendants. A shared one comes once under each of its names."""
         yield name, self
         for key, value in list(vars(self).items()):
             if isinstance(value, Module):
-                yield from value._tree(joined(name, key))
+                yield from value._tree(dotted_name(name, key))
 
     def _tensors(
         self, prefix: str, recurse: bool, names: Callable[[Module], Any]
     ) -> Iterator[tuple[str, Any]]:
+        """Yield the attributes that `names` lists for each module, by dotted name, unless they are None."""
         for path, module in self._tree(prefix) if recurse else [(prefix, self)]:
-            yield from ((joined(path, k), x) for k in names(module) if (x := vars(module).get(k)) is not None)
+            for name in names(module):
+                if (x := vars(module).get(name)) is not None:
+                    yield dotted_name(path, name), x
 
     def _parameter_names(self) -> list[str]:
         return [name for name, value in vars(self).items() if isinstance(value, Parameter)]
@@ -356,17 +360,17 @@ class Module(Hinted):
         weights = [name for name, x in vars(self).items() if isinstance(x, Parameter | QuantizedTensor)]
         return weights + [name for name, saved in self._buffers.items() if saved]
 
-    def _move_quantized(self, moved: dict[QuantizedTensor, Any], place: str | None, kind: Any) -> None:
-        """Replace each quantized tensor by a copy on `place`. `moved` keeps tied weights tied."""
+    def _move_quantized(self, moved: dict[QuantizedTensor, Any], device: str | None, dtype: Any) -> None:
+        """Replace each quantized tensor by a copy on `device`. `moved` keeps tied weights tied."""
         attributes = vars(self)
         for name, x in list(attributes.items()):
             if isinstance(x, QuantizedTensor):
-                if place not in (None, x.device):
+                if device not in (None, x.device):
                     if x not in moved:
-                        moved[x] = x.to(place)
+                        moved[x] = x.to(device)
                     attributes[name] = moved[x]
-                if kind is not None and kind != self._weight_dtype and name in self._quantizable:
-                    self._weight_dtype = kind
+                if dtype is not None and dtype != self._weight_dtype and name in self._quantizable:
+                    self._weight_dtype = dtype
 
 
 hint_attributes(Module)

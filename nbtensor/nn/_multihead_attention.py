@@ -23,8 +23,8 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._linear import Linear
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import Parameter, filled, normal, uniform
-from nbtensor.nn.functional._arguments import as_type, floats, fraction, sizes
+from nbtensor.nn._parameter import Parameter, constant_parameter, normal_parameter, uniform_parameter
+from nbtensor.nn.functional._arguments import as_floats, as_fraction, as_sizes, as_type
 
 OP = "MultiheadAttention"
 
@@ -64,7 +64,7 @@ class MultiheadAttention(Module):
     """
 
     activations: Literal["float", "int8"] = "float"
-    _shown = ("embed_dim", "num_heads", "dropout", "batch_first")
+    _repr_fields = ("embed_dim", "num_heads", "dropout", "batch_first")
     _quantizable = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
     def __init__(
@@ -81,29 +81,31 @@ class MultiheadAttention(Module):
         device: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        (width,) = sizes(embed_dim, 1, "embed_dim", OP)
-        (self.num_heads,) = sizes(num_heads, 1, "num_heads", OP)
+        (width,) = as_sizes(embed_dim, 1, "embed_dim", OP)
+        (self.num_heads,) = as_sizes(num_heads, 1, "num_heads", OP)
         if width % num_heads:
             raise ValueError(f"{OP}: num_heads={num_heads} must divide embed_dim={width}")
         self.embed_dim, self.head_dim = width, width // self.num_heads
-        (self.kdim,) = sizes(width if kdim is None else kdim, 1, "kdim", OP)
-        (self.vdim,) = sizes(width if vdim is None else vdim, 1, "vdim", OP)
-        self.dropout = fraction(dropout, "dropout", OP)
+        (self.kdim,) = as_sizes(width if kdim is None else kdim, 1, "kdim", OP)
+        (self.vdim,) = as_sizes(width if vdim is None else vdim, 1, "vdim", OP)
+        self.dropout = as_fraction(dropout, "dropout", OP)
         self.add_zero_attn, self.batch_first = add_zero_attn, batch_first
 
         def xavier(outputs: int, inputs: int) -> Parameter:
-            return uniform((outputs, inputs), (outputs + inputs) / 6, device, dtype)
+            # This fan-in gives Xavier's bound, sqrt(6 / (outputs + inputs)).
+            return uniform_parameter((outputs, inputs), (outputs + inputs) / 6, device, dtype)
 
         packed = self.kdim == self.vdim == width
         self.in_proj_weight = xavier(3 * width, width) if packed else None
         self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
             None if packed else xavier(width, inputs) for inputs in (width, self.kdim, self.vdim)
         )
-        self.in_proj_bias = filled((3 * width,), 0, device, dtype) if bias else None
+        self.in_proj_bias = constant_parameter((3 * width,), 0, device, dtype) if bias else None
         self.out_proj = Linear(width, width, False, device, dtype)
-        self.out_proj.bias = filled((width,), 0, device, dtype) if bias else None
+        self.out_proj.bias = constant_parameter((width,), 0, device, dtype) if bias else None
         self.bias_k, self.bias_v = (
-            normal((1, 1, width), width**-0.5, device, dtype) if add_bias_kv else None for _ in range(2)
+            normal_parameter((1, 1, width), width**-0.5, device, dtype) if add_bias_kv else None
+            for _ in range(2)
         )
 
     def forward(
@@ -138,7 +140,7 @@ class MultiheadAttention(Module):
             Apply a causal mask too, so that query `i` attends only to keys up to `i`. No `attn_mask` is
             needed.
         """
-        q, k, v = map(self._split_heads, self._projected(query, key, value))
+        q, k, v = map(self._split_heads, self._project(query, key, value))
         extra = (self.bias_k is not None) + bool(self.add_zero_attn)
         masks = _masks(q, k, key_padding_mask, attn_mask)
         if is_causal and (need_weights or extra):
@@ -147,16 +149,16 @@ class MultiheadAttention(Module):
         if extra:
             k, v = self._with_extra_keys(k, self.bias_k), self._with_extra_keys(v, self.bias_v)
             masks = [pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, extra)]) for mask in masks]
-        mask = _merged(masks, dtypes.computed(q.dtype))
+        mask = _merge_masks(masks, dtypes.computed(q.dtype))
         p = self.dropout if self.training else 0.0
         if need_weights:
-            out, weights = _with_weights(q, k, v, mask, p, average_attn_weights)
+            out, weights = _attend_with_weights(q, k, v, mask, p, average_attn_weights)
         else:
             out, weights = functional.scaled_dot_product_attention(q, k, v, mask, p, is_causal), None
         out = out.swapaxes(-2, -3) if self.batch_first or out.ndim == 3 else out.transpose(2, 0, 1, 3)
         return self.out_proj(out.reshape(*out.shape[:-2], self.embed_dim)), weights
 
-    def _projected(self, query: TensorLike, key: TensorLike, value: TensorLike) -> list[Tensor]:
+    def _project(self, query: TensorLike, key: TensorLike, value: TensorLike) -> list[Tensor]:
         device = next(x.device for x in (self.in_proj_weight, self.q_proj_weight) if x is not None)
         inputs = q, k, v = [as_tensor(x, OP, device) for x in (query, key, value)]
         widths = self.embed_dim, self.kdim, self.vdim
@@ -225,7 +227,7 @@ def _mask(value: TensorLike, name: str, q: Tensor, *allowed: Shape) -> Tensor:
     return mask
 
 
-def _merged(masks: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
+def _merge_masks(masks: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
     """Merge the masks into one for `scaled_dot_product_attention`: True to attend, or additive floats."""
     boolean = [mask for mask in masks if mask.dtype.kind == "b"]
     terms = [as_type(mask, dtype) for mask in masks if mask.dtype.kind != "b"]
@@ -236,10 +238,11 @@ def _merged(masks: list[Tensor], dtype: dtypes.DType) -> Tensor | None:
     return total if allowed is None else where(allowed, total, -math.inf)
 
 
-def _with_weights(
+def _attend_with_weights(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, average: bool
 ) -> tuple[Tensor, Tensor]:
-    (q, k, v), dtype = floats(OP, q, k, v)
+    """Attend with the scores materialized, and return the output and the attention weights."""
+    (q, k, v), dtype = as_floats(OP, q, k, v)
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
     if mask is None:
         weights = functional.softmax(scores)

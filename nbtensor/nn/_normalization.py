@@ -10,7 +10,7 @@ from nbtensor._ops.creation import full, zeros
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import filled
+from nbtensor.nn._parameter import constant_parameter
 from nbtensor.nn.functional._arguments import Sizes
 
 
@@ -36,7 +36,7 @@ class LayerNorm(Module):
     Tensor([-1.,  1.], requires_grad=True)
     """
 
-    _shown = ("normalized_shape", "eps", "elementwise_affine", "bias")
+    _repr_fields = ("normalized_shape", "eps", "elementwise_affine", "bias")
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class LayerNorm(Module):
     ) -> None:
         self.normalized_shape = shape = shapes.as_shape(normalized_shape, "LayerNorm")
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.weight = filled(shape, 1, device, dtype) if elementwise_affine else None
-        self.bias = filled(shape, 0, device, dtype) if elementwise_affine and bias else None
+        self.weight = constant_parameter(shape, 1, device, dtype) if elementwise_affine else None
+        self.bias = constant_parameter(shape, 0, device, dtype) if elementwise_affine and bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -77,7 +77,7 @@ class RMSNorm(Module):
     Tensor([0.2, 1.4], requires_grad=True)
     """
 
-    _shown = ("normalized_shape", "eps", "elementwise_affine")
+    _repr_fields = ("normalized_shape", "eps", "elementwise_affine")
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class RMSNorm(Module):
     ) -> None:
         self.normalized_shape = shape = shapes.as_shape(normalized_shape, "RMSNorm")
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.weight = filled(shape, 1, device, dtype) if elementwise_affine else None
+        self.weight = constant_parameter(shape, 1, device, dtype) if elementwise_affine else None
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps)
@@ -119,7 +119,7 @@ class GroupNorm(Module):
     Tensor([[-1.,  1.,  1., -1.]], requires_grad=True)
     """
 
-    _shown = ("num_groups", "num_channels", "eps", "affine", "bias")
+    _repr_fields = ("num_groups", "num_channels", "eps", "affine", "bias")
 
     def __init__(
         self,
@@ -136,8 +136,8 @@ class GroupNorm(Module):
         if not num_groups or num_channels % num_groups:
             raise ValueError(f"GroupNorm: num_groups={num_groups} must divide num_channels={num_channels}")
         self.eps, self.affine = eps, affine
-        self.weight = filled((num_channels,), 1, device, dtype) if affine else None
-        self.bias = filled((num_channels,), 0, device, dtype) if affine and bias else None
+        self.weight = constant_parameter((num_channels,), 1, device, dtype) if affine else None
+        self.bias = constant_parameter((num_channels,), 0, device, dtype) if affine and bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -145,7 +145,7 @@ class GroupNorm(Module):
 
 class _BatchNorm(Module):
     _ranks: tuple[int, ...]
-    _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+    _repr_fields = ("num_features", "eps", "momentum", "affine", "track_running_stats")
 
     def __init__(
         self,
@@ -160,7 +160,9 @@ class _BatchNorm(Module):
         shape = shapes.as_shape((num_features,), type(self).__name__)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        self.weight, self.bias = (filled(shape, value, device, dtype) if affine else None for value in (1, 0))
+        self.weight, self.bias = (
+            constant_parameter(shape, value, device, dtype) if affine else None for value in (1, 0)
+        )
         for name, start in (
             ("running_mean", full(shape, 0, dtype or dtypes.float32, device=device)),
             ("running_var", full(shape, 1, dtype or dtypes.float32, device=device)),

@@ -43,7 +43,7 @@ class Parameter(Tensor):
 
     @data.setter
     def data(self, value: TensorLike) -> None:
-        replace(self, Tensor(as_tensor(value, "data", self.device)))
+        replace_data(self, Tensor(as_tensor(value, "data", self.device)))
 
 
 class UninitializedParameter(Parameter):
@@ -126,15 +126,15 @@ def skip_init() -> Scope:
     return setting(_skipping, True)
 
 
-def convert(x: Tensor, dtype: DType, device: str) -> None:
+def convert_leaf(x: Tensor, dtype: DType, device: str) -> None:
     """Change the dtype and device of the leaf `x` in place, keeping its identity as `replace` does."""
     if isinstance(x, UninitializedParameter):
         x.dtype, x.device = dtype, device
     else:
-        replace(x, Tensor(x, dtype, device=device))
+        replace_data(x, Tensor(x, dtype, device=device))
 
 
-def replace(x: Tensor, values: Tensor) -> None:
+def replace_data(x: Tensor, values: Tensor) -> None:
     """Make the leaf `x` hold `values`. It stays the same object, with its hooks and gradient."""
     leave_trace("it replaces a parameter's data; write `parameter[...] = values`, under no_grad()")
     if isinstance(x, UninitializedParameter):
@@ -150,11 +150,11 @@ def replace(x: Tensor, values: Tensor) -> None:
     return None
 
 
-def filled(shape: Shape, value: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
+def constant_parameter(shape: Shape, value: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
     return Parameter(full(shape, value, dtype or dtypes.float32, device=device))
 
 
-def uniform(shape: Shape, fan_in: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
+def uniform_parameter(shape: Shape, fan_in: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
     """Return a parameter drawn uniformly within ``1 / sqrt(fan_in)`` of zero, which is PyTorch's default."""
     if _skipping.get():
         return _uninitialized(shape, device, dtype)
@@ -162,7 +162,7 @@ def uniform(shape: Shape, fan_in: float, device: str | None, dtype: DTypeLike | 
     return Parameter(generator.uniform(-bound, bound, shape, dtype=dtype or dtypes.float32, device=device))
 
 
-def normal(shape: Shape, std: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
+def normal_parameter(shape: Shape, std: float, device: str | None, dtype: DTypeLike | None) -> Parameter:
     if _skipping.get():
         return _uninitialized(shape, device, dtype)
     return Parameter(generator.normal(0.0, std, shape, dtype=dtype or dtypes.float32, device=device))

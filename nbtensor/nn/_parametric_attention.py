@@ -12,8 +12,8 @@ from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.chain import chain
 from nbtensor._tensor import Tensor
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import normal
-from nbtensor.nn.functional._arguments import sizes
+from nbtensor.nn._parameter import normal_parameter
+from nbtensor.nn.functional._arguments import as_sizes
 from nbtensor.ragged import Ragged, segment_argmax, segment_softmax
 from nbtensor.ragged._segments import Segments
 
@@ -53,14 +53,14 @@ class ParametricAttention(Module):
             [0., 7.]], requires_grad=True)
     """
 
-    _shown = ("width", "hard")
+    _repr_fields = ("width", "hard")
 
     def __init__(
         self, width: int, hard: bool = False, device: str | None = None, dtype: DTypeLike | None = None
     ) -> None:
-        (self.width,) = sizes(width, 1, "width", "ParametricAttention")
+        (self.width,) = as_sizes(width, 1, "width", "ParametricAttention")
         self.hard = hard
-        self.query = normal((width, 1), width**-0.5, device, dtype)
+        self.query = normal_parameter((width, 1), width**-0.5, device, dtype)
 
     def forward(self, input: Ragged | TensorLike, lengths: TensorLike | None = None) -> Any:
         rows = self._ragged(input, lengths)

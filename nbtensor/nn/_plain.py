@@ -12,18 +12,18 @@ from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn.functional._arguments import Sizes, fraction
+from nbtensor.nn.functional._arguments import Sizes, as_fraction
 from nbtensor.nn.functional._interpolation import Factors
 
 
-class _Plain(Module):
+class _Parameterless(Module):
     def extra_repr(self) -> str:
         return ", ".join(
             f"{name}={getattr(self, name)!r}" for name in getattr(self, "__dataclass_fields__", ())
         )
 
 
-class Identity(_Plain):
+class Identity(_Parameterless):
     """A placeholder layer that returns its input. Its constructor ignores any arguments."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -34,7 +34,7 @@ class Identity(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Flatten(_Plain):
+class Flatten(_Parameterless):
     """Flatten the axes from `start_axis` to `end_axis` into one. The default keeps only the batch axis.
 
     Examples
@@ -58,7 +58,7 @@ class Flatten(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Dropout(_Plain):
+class Dropout(_Parameterless):
     """Zero each element with probability `p` during training. See `functional.dropout`.
 
     Examples
@@ -71,14 +71,14 @@ class Dropout(_Plain):
     inplace: bool = False
 
     def __post_init__(self) -> None:
-        fraction(self.p, "p", "Dropout")
+        as_fraction(self.p, "p", "Dropout")
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.dropout(input, self.p, self.training, self.inplace)
 
 
 @dataclass(eq=False, repr=False)
-class ReLU(_Plain):
+class ReLU(_Parameterless):
     """The rectified linear unit. See `functional.relu`."""
 
     inplace: bool = False
@@ -88,7 +88,7 @@ class ReLU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class LeakyReLU(_Plain):
+class LeakyReLU(_Parameterless):
     """The leaky rectified linear unit. See `functional.leaky_relu`."""
 
     negative_slope: float = 0.01
@@ -99,7 +99,7 @@ class LeakyReLU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class ELU(_Plain):
+class ELU(_Parameterless):
     """The exponential linear unit. See `functional.elu`."""
 
     alpha: float = 1.0
@@ -110,7 +110,7 @@ class ELU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class SiLU(_Plain):
+class SiLU(_Parameterless):
     """The sigmoid linear unit, also called swish. See `functional.silu`."""
 
     inplace: bool = False
@@ -120,7 +120,7 @@ class SiLU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class GELU(_Plain):
+class GELU(_Parameterless):
     """The Gaussian error linear unit. See `functional.gelu`."""
 
     approximate: Literal["none", "tanh"] = "none"
@@ -129,14 +129,14 @@ class GELU(_Plain):
         return functional.gelu(input, self.approximate)
 
 
-class Sigmoid(_Plain):
+class Sigmoid(_Parameterless):
     """The logistic sigmoid, ``1 / (1 + exp(-input))``."""
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.sigmoid(input)
 
 
-class Tanh(_Plain):
+class Tanh(_Parameterless):
     """The hyperbolic tangent."""
 
     def forward(self, input: TensorLike) -> Tensor:
@@ -144,7 +144,7 @@ class Tanh(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Softplus(_Plain):
+class Softplus(_Parameterless):
     """Softplus, a smooth approximation of ReLU. See `functional.softplus`."""
 
     beta: float = 1.0
@@ -154,7 +154,7 @@ class Softplus(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Softmax(_Plain):
+class Softmax(_Parameterless):
     """Softmax along `axis`. See `functional.softmax`."""
 
     axis: int = -1
@@ -164,7 +164,7 @@ class Softmax(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class LogSoftmax(_Plain):
+class LogSoftmax(_Parameterless):
     """The logarithm of softmax along `axis`. See `functional.log_softmax`."""
 
     axis: int = -1
@@ -174,7 +174,7 @@ class LogSoftmax(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class MaxPool1d(_Plain):
+class MaxPool1d(_Parameterless):
     """1-D max pooling. See `functional.max_pool1d`.
 
     Examples
@@ -196,7 +196,7 @@ class MaxPool1d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class MaxPool2d(_Plain):
+class MaxPool2d(_Parameterless):
     """2-D max pooling. See `functional.max_pool2d`.
 
     Examples
@@ -218,7 +218,7 @@ class MaxPool2d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AvgPool1d(_Plain):
+class AvgPool1d(_Parameterless):
     """1-D average pooling. See `functional.avg_pool1d`.
 
     Examples
@@ -240,7 +240,7 @@ class AvgPool1d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AvgPool2d(_Plain):
+class AvgPool2d(_Parameterless):
     """2-D average pooling. See `functional.avg_pool2d`.
 
     Examples
@@ -262,7 +262,7 @@ class AvgPool2d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AdaptiveAvgPool1d(_Plain):
+class AdaptiveAvgPool1d(_Parameterless):
     """1-D average pooling to a given output size. See `functional.adaptive_avg_pool1d`.
 
     Examples
@@ -278,7 +278,7 @@ class AdaptiveAvgPool1d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AdaptiveAvgPool2d(_Plain):
+class AdaptiveAvgPool2d(_Parameterless):
     """2-D average pooling to a given output size. See `functional.adaptive_avg_pool2d`.
 
     Examples
@@ -294,7 +294,7 @@ class AdaptiveAvgPool2d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Upsample(_Plain):
+class Upsample(_Parameterless):
     """Resize the spatial axes by interpolation. See `functional.interpolate`.
 
     Examples

@@ -15,17 +15,23 @@ from nbtensor._core.tracing import leave_trace
 from nbtensor.nn._budget import cheapest
 from nbtensor.nn._calibration import batches_of
 from nbtensor.nn._candidates import Candidate, candidates_for, costs_of
-from nbtensor.nn._layer_configs import LayerConfig, SchemeSpecs, configs_for, matching, overriding
+from nbtensor.nn._layer_configs import (
+    LayerConfig,
+    SchemeSpecs,
+    configs_for,
+    matching_entries,
+    override_configs,
+)
 from nbtensor.nn._module import Module
-from nbtensor.nn._ties import StateEntry, entries_of, error_attribute, listed, warn_of_broken_ties
+from nbtensor.nn._ties import StateEntry, entries_of, error_attribute, format_names, warn_of_broken_ties
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._compensation import require_rows
 
-Model = TypeVar("Model", bound=Module)
+ModuleT = TypeVar("Model", bound=Module)
 
 
 def quantize(
-    module: Model,
+    module: ModuleT,
     scheme: SchemeSpecs,
     axis: Axes = -1,
     block_size: int | None = None,
@@ -38,7 +44,7 @@ def quantize(
     calibration: Iterable[Any] | None = None,
     budget: float | None = None,
     metric: Literal["kl", "mse"] | None = None,
-) -> Model:
+) -> ModuleT:
     """Quantize the `Linear`, `Embedding` and attention weights of `module` in place, and return the module.
 
     Each layer stays the same object, and its `weight` becomes a `QuantizedTensor`. Tied weights stay tied.
@@ -112,8 +118,8 @@ def _choices(
     weights = [entry for entry in entries if entry.is_layer_weight]
     if not weights:
         raise ValueError("quantize: the module has no Linear or Embedding layer")
-    asked = _overridden(weights, main, activations, overrides)
-    kept = _kept(entries, keep)
+    asked = _apply_overrides(weights, main, activations, overrides)
+    kept = _entries_to_keep(entries, keep)
     choices, skipped = {}, dict[str, list[StateEntry]]()
     for entry in (entry for entry in weights if entry not in kept):
         configs, shape = asked.get(entry, main), entry.value.shape
@@ -130,7 +136,7 @@ def _choices(
         else:
             choices[entry] = fitting
     if skipped:
-        reasons = "; ".join(f"{listed(group)}, {reason}" for reason, group in skipped.items())
+        reasons = "; ".join(f"{format_names(group)}, {reason}" for reason, group in skipped.items())
         if not any(config.scheme for configs in choices.values() for config in configs):
             raise ValueError(f"quantize: no layer can be quantized: {reasons}")
         warn(
@@ -140,26 +146,31 @@ def _choices(
     return choices
 
 
-def _overridden(
+def _apply_overrides(
     weights: list[StateEntry], main: list[LayerConfig], activations: str | None, overrides: Any
 ) -> dict[StateEntry, list[LayerConfig]]:
     if not isinstance(overrides, Mapping):
         raise TypeError(f"quantize: overrides must be a dict from patterns to schemes, not {overrides!r:.60}")
     asked: dict[StateEntry, list[LayerConfig]] = {}
     for pattern, settings in overrides.items():
-        configs, found = overriding(settings, main, activations), matching(pattern, weights, "overrides")
-        if not found:
-            raise ValueError(f"quantize: the override {pattern!r} matches no layer of {listed(weights)}")
-        asked = dict.fromkeys(found, configs) | asked
+        configs, matches = (
+            override_configs(settings, main, activations),
+            matching_entries(pattern, weights, "overrides"),
+        )
+        if not matches:
+            raise ValueError(
+                f"quantize: the override {pattern!r} matches no layer of {format_names(weights)}"
+            )
+        asked = dict.fromkeys(matches, configs) | asked
     return asked
 
 
-def _kept(entries: list[StateEntry], keep: Any) -> set[StateEntry]:
+def _entries_to_keep(entries: list[StateEntry], keep: Any) -> set[StateEntry]:
     kept: set[StateEntry] = set()
     for pattern in keep if isinstance(keep, Iterable) and not isinstance(keep, str | Module) else [keep]:
-        if not (found := matching(pattern, entries, "keep")):
-            raise ValueError(f"quantize: keep {pattern!r} matches none of {listed(entries)}")
-        kept.update(found)
+        if not (matches := matching_entries(pattern, entries, "keep")):
+            raise ValueError(f"quantize: keep {pattern!r} matches none of {format_names(entries)}")
+        kept.update(matches)
     return kept
 
 

@@ -30,22 +30,22 @@ class Weights(NamedTuple):
     weight_hr: Tensor | None
 
 
-class Unit(NamedTuple):
-    """A kind of recurrent unit."""
+class CellType(NamedTuple):
+    """What sets LSTM and GRU apart: the number of gates, the state, and the equations of a time step."""
 
     gates: int
     states: str  # one letter for each tensor in the state
     step: Callable[[Tensor, State, Weights], State]  # takes the input already multiplied by `weight_ih`
 
 
-def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
+def _add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     """Add a bias inside the step, where it fuses. Outside, it would cost a pass over every step's gates."""
     return x if bias is None else x + bias
 
 
 def _lstm_step(inputs: Tensor, state: State, weights: Weights) -> State:
     h, c = state
-    gates = _biased(inputs, weights.bias_ih) + _biased(linear(h, weights.weight_hh), weights.bias_hh)
+    gates = _add_bias(inputs, weights.bias_ih) + _add_bias(linear(h, weights.weight_hh), weights.bias_hh)
     input_gate, forget_gate, candidate, output_gate = split(gates, 4, -1)
     c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(candidate)
     h = sigmoid(output_gate) * tanh(c)
@@ -54,26 +54,26 @@ def _lstm_step(inputs: Tensor, state: State, weights: Weights) -> State:
 
 def _gru_step(inputs: Tensor, state: State, weights: Weights) -> State:
     (h,) = state
-    x_reset, x_update, x_new = split(_biased(inputs, weights.bias_ih), 3, -1)
-    h_reset, h_update, h_new = split(_biased(linear(h, weights.weight_hh), weights.bias_hh), 3, -1)
+    x_reset, x_update, x_new = split(_add_bias(inputs, weights.bias_ih), 3, -1)
+    h_reset, h_update, h_new = split(_add_bias(linear(h, weights.weight_hh), weights.bias_hh), 3, -1)
     candidate = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
     return (candidate + sigmoid(x_update + h_update) * (h - candidate),)
 
 
-LSTM_UNIT, GRU_UNIT = Unit(4, "hc", _lstm_step), Unit(3, "h", _gru_step)
+LSTM_CELL, GRU_CELL = CellType(4, "hc", _lstm_step), CellType(3, "h", _gru_step)
 
 
-def recur(unit: Unit, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
+def run_sequence(cell: CellType, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
     """Return the final state and all outputs, for `x` of shape (length, batch, features).
 
     A trace is specialized to one shape. So outside `fuse`, the sequence is split into chunks whose lengths
     are powers of two, and a few traces cover every length.
     """
     if tracing() is not None:
-        return _scanned(unit, x, state, weights)
+        return _scan_cell(cell, x, state, weights)
     x, outputs = apply(_CONTIGUOUS, x), []
     for chunk in _chunks(x):
-        state, output = _compiled(unit, chunk.shape, weights.weight_hh.shape)(unit, chunk, state, weights)
+        state, output = _fused_scan(cell, chunk.shape, weights.weight_hh.shape)(cell, chunk, state, weights)
         outputs.append(output)
     return state, apply(_CONTIGUOUS, concat(outputs) if outputs[1:] else outputs[0])
 
@@ -93,18 +93,18 @@ _CONTIGUOUS: Primitive = Primitive(
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(*_: Any) -> Callable[..., tuple[State, Tensor]]:
-    """Return a separate fused function for each cell type and chunk shape, since each caches few traces."""
+def _fused_scan(*_: Any) -> Callable[..., tuple[State, Tensor]]:
+    """Return a separate fused function for each distinct set of arguments, as each caches few traces."""
     from nbtensor._compile.fuse import fuse  # a top-level import would double `nn`'s import time
 
-    return fuse(_scanned)
+    return fuse(_scan_cell)
 
 
-def _scanned(unit: Unit, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
+def _scan_cell(cell: CellType, x: Tensor, state: State, weights: Weights) -> tuple[State, Tensor]:
     from nbtensor._control.scan import scan
 
     def body(state: State, inputs: Tensor) -> tuple[State, Tensor]:
-        state = unit.step(inputs, state, weights)
+        state = cell.step(inputs, state, weights)
         return state, state[0]
 
     return scan(body, state, linear(x, weights.weight_ih))

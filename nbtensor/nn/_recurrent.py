@@ -14,9 +14,9 @@ from nbtensor._ops.join import concat, stack
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import uniform
-from nbtensor.nn._recurrence import GRU_UNIT, LSTM_UNIT, State, Unit, Weights, recur
-from nbtensor.nn.functional._arguments import as_type, floats, fraction, require_shape, sizes
+from nbtensor.nn._parameter import uniform_parameter
+from nbtensor.nn._recurrence import GRU_CELL, LSTM_CELL, CellType, State, Weights, run_sequence
+from nbtensor.nn.functional._arguments import as_floats, as_fraction, as_sizes, as_type, require_shape
 
 
 def _is_pair(hx: Any) -> bool:
@@ -26,25 +26,25 @@ def _is_pair(hx: Any) -> bool:
 class _Recurrent(Module):
     """The base of recurrent layers and cells. Each suffix, such as "_l0", names one set of `Weights`."""
 
-    _unit: Unit
+    _cell: CellType
     proj_size = 0
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
-        (self.input_size,) = sizes(input_size, 1, "input_size", type(self).__name__)
-        (self.hidden_size,) = sizes(hidden_size, 1, "hidden_size", type(self).__name__)
+        (self.input_size,) = as_sizes(input_size, 1, "input_size", type(self).__name__)
+        (self.hidden_size,) = as_sizes(hidden_size, 1, "hidden_size", type(self).__name__)
         self.bias = bias
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._repr_fields)
 
     def _add_weights(self, suffix: str, inputs: int, device: str | None, dtype: DTypeLike | None) -> None:
         hidden, projected = self.hidden_size, self.proj_size
-        rows = self._unit.gates * hidden
+        rows = self._cell.gates * hidden
         bias = (rows,) if self.bias else None
         projection = (projected, hidden) if projected else None
         shapes = (rows, inputs), (rows, projected or hidden), bias, bias, projection
         for name, shape in zip(Weights._fields, shapes, strict=True):
-            setattr(self, name + suffix, uniform(shape, hidden, device, dtype) if shape else None)
+            setattr(self, name + suffix, uniform_parameter(shape, hidden, device, dtype) if shape else None)
 
     def _operands(
         self, input: TensorLike, hx: Any, suffixes: list[str]
@@ -53,14 +53,14 @@ class _Recurrent(Module):
         op, count = type(self).__name__, len(Weights._fields)
         if hx is None:
             state = []
-        elif self._unit is not LSTM_UNIT:
+        elif self._cell is not LSTM_CELL:
             state = [hx]
         elif _is_pair(hx):
             state = list(hx)
         else:
             raise TypeError(f"{op}: hx must be the pair of tensors (h, c), not {hx!r:.60}")
         parameters = [getattr(self, name + suffix) for suffix in suffixes for name in Weights._fields]
-        (x, *rest), dtype = floats(op, input, *parameters, *state)
+        (x, *rest), dtype = as_floats(op, input, *parameters, *state)
         return (
             x,
             rest[len(parameters) :],
@@ -70,7 +70,7 @@ class _Recurrent(Module):
 
     def _initial_state(self, given: list[Tensor], leading: Shape, x: Tensor) -> State:
         widths = {"h": self.proj_size or self.hidden_size, "c": self.hidden_size}
-        shapes = {name: (*leading, widths[name]) for name in self._unit.states}
+        shapes = {name: (*leading, widths[name]) for name in self._cell.states}
         if not given:
             return tuple(zeros(shape, x.dtype, device=x.device) for shape in shapes.values())
         for part, (name, shape) in zip(given, shapes.items(), strict=True):
@@ -79,7 +79,7 @@ class _Recurrent(Module):
 
 
 class _Cell(_Recurrent):
-    _shown = ("input_size", "hidden_size", "bias")
+    _repr_fields = ("input_size", "hidden_size", "bias")
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class _Cell(_Recurrent):
             )
         inputs = functional.linear(x, weights.weight_ih)
         state = self._initial_state(given, x.shape[:-1], x)
-        return [as_type(part, dtype) for part in self._unit.step(inputs, state, weights)]
+        return [as_type(part, dtype) for part in self._cell.step(inputs, state, weights)]
 
 
 class LSTMCell(_Cell):
@@ -118,7 +118,7 @@ class LSTMCell(_Cell):
     (2, 8)
     """
 
-    _unit = LSTM_UNIT
+    _cell = LSTM_CELL
 
     def forward(
         self, input: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
@@ -140,14 +140,20 @@ class GRUCell(_Cell):
     (2, 8)
     """
 
-    _unit = GRU_UNIT
+    _cell = GRU_CELL
 
     def forward(self, input: TensorLike, hx: TensorLike | None = None) -> Tensor:
         return self._next_state(input, hx)[0]
 
 
-class _Layers(_Recurrent):
-    _shown: tuple[str, ...] = (*_Cell._shown, "num_layers", "batch_first", "dropout", "bidirectional")
+class _RecurrentLayers(_Recurrent):
+    _repr_fields: tuple[str, ...] = (
+        *_Cell._repr_fields,
+        "num_layers",
+        "batch_first",
+        "dropout",
+        "bidirectional",
+    )
 
     def __init__(
         self,
@@ -164,10 +170,10 @@ class _Layers(_Recurrent):
     ) -> None:
         super().__init__(input_size, hidden_size, bias)
         op = type(self).__name__
-        (self.num_layers,) = sizes(num_layers, 1, "num_layers", op)
-        self.dropout = fraction(dropout, "dropout", op)
-        (self.proj_size,) = sizes(proj_size, 1, "proj_size", op, 0)
-        if proj_size and self._unit is not LSTM_UNIT:
+        (self.num_layers,) = as_sizes(num_layers, 1, "num_layers", op)
+        self.dropout = as_fraction(dropout, "dropout", op)
+        (self.proj_size,) = as_sizes(proj_size, 1, "proj_size", op, 0)
+        if proj_size and self._cell is not LSTM_CELL:
             raise ValueError(f"{op}: only an LSTM takes a proj_size")
         if proj_size >= hidden_size:
             raise ValueError(f"{op}: proj_size {proj_size} must be less than hidden_size {hidden_size}")
@@ -211,14 +217,14 @@ class _Layers(_Recurrent):
             outputs = []
             for k, backward in enumerate(range(directions), layer * directions):
                 first = tuple(part[k] for part in initial_state)
-                last, out = recur(self._unit, x[::-1] if backward else x, first, weights[k])
+                last, out = run_sequence(self._cell, x[::-1] if backward else x, first, weights[k])
                 outputs.append(out[::-1] if backward else out)
                 final_states.append(last)
             x = concat(outputs, axis=-1) if self.bidirectional else outputs[0]
         return x, tuple(stack(parts) for parts in zip(*final_states, strict=True))
 
 
-class LSTM(_Layers):
+class LSTM(_RecurrentLayers):
     """A multi-layer long short-term memory network, run as compiled loops.
 
     A call takes an input and an optional initial state ``(h, c)``, and returns ``outputs, (h, c)``. The input
@@ -255,8 +261,8 @@ class LSTM(_Layers):
     ((16, 4, 8), (2, 4, 8))
     """
 
-    _unit = LSTM_UNIT
-    _shown = (*_Layers._shown, "proj_size")
+    _cell = LSTM_CELL
+    _repr_fields = (*_RecurrentLayers._repr_fields, "proj_size")
 
     def forward(
         self, input: TensorLike, hx: tuple[TensorLike, TensorLike] | None = None
@@ -265,7 +271,7 @@ class LSTM(_Layers):
         return outputs, (h, c)
 
 
-class GRU(_Layers):
+class GRU(_RecurrentLayers):
     """A multi-layer gated recurrent unit network, run as compiled loops.
 
     It is used like `LSTM`, except that the state is `h` alone and there is no `proj_size`. The rows of the
@@ -279,7 +285,7 @@ class GRU(_Layers):
     ((16, 16), (2, 8))
     """
 
-    _unit = GRU_UNIT
+    _cell = GRU_CELL
 
     def forward(self, input: TensorLike, hx: TensorLike | None = None) -> tuple[Tensor, Tensor]:
         outputs, h = self._run(input, hx)

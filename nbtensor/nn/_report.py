@@ -84,9 +84,9 @@ def quantization_report(module: Module) -> QuantizationReport:
     if not isinstance(module, Module):
         raise TypeError(f"quantization_report: needs a Module, not {type(module).__name__}")
     entries = entries_of(module)
-    found = [_layer(entry) for entry in entries if entry.is_layer_weight]
-    metric = next((metric for _, metric in found if metric), None)
-    layers = [layer if own == metric else layer._replace(cost=None) for layer, own in found]
+    rows = [_layer(entry) for entry in entries if entry.is_layer_weight]
+    metric = next((metric for _, metric in rows if metric), None)
+    layers = [layer if own == metric else layer._replace(cost=None) for layer, own in rows]
     return QuantizationReport(layers, sum(entry.value.nbytes for entry in entries), metric)
 
 

@@ -18,7 +18,7 @@ from nbtensor.quant import QuantizedTensor
 if TYPE_CHECKING:
     from nbtensor.nn._module import Module
 
-NAMES_SHOWN = 4
+NAMES_SHOWN = 4  # how many weights a message names before it only counts the rest
 
 
 @dataclass(eq=False)
@@ -54,11 +54,11 @@ def entries_of(root: Module) -> list[StateEntry]:
         own = vars(module)
         for attribute in (name for name in module._saved_names() if own.get(name) is not None):
             entry = entries.setdefault(id(own[attribute]), StateEntry(own[attribute]))
-            entry.names.append(joined(path, attribute))
+            entry.names.append(dotted_name(path, attribute))
             entry.places.append((module, attribute))
         for attribute in (name for name in own if name not in module._quantizable):
             for x in tensors_in(own[attribute]):
-                float_holders.setdefault(_memory_of(x), joined(path, attribute))
+                float_holders.setdefault(_memory_of(x), dotted_name(path, attribute))
     for entry in entries.values():
         if isinstance(entry.value, Tensor):
             entry.float_holder = float_holders.get(_memory_of(entry.value))
@@ -75,17 +75,17 @@ def warn_of_broken_ties(replaced: Mapping[StateEntry, weakref.ref[Any]], op: str
     held = (x for module in modules for x in getattr(module, "__dict__", {}).values())
     if untied := {alive[id(x)]: None for x in held if id(x) in alive}:
         warn(
-            f"{op}: a module outside this one shared {listed([*untied])}, and still has {what}; "
+            f"{op}: a module outside this one shared {format_names([*untied])}, and still has {what}; "
             "call this on a module that contains both, to keep them tied",
             NbtensorWarning,
         )
 
 
-def joined(path: str, name: str) -> str:
+def dotted_name(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def listed(entries: Sequence[StateEntry]) -> str:
+def format_names(entries: Sequence[StateEntry]) -> str:
     names = ", ".join(repr(entry.names[0]) for entry in entries[:NAMES_SHOWN])
     return f"{names} and {len(entries) - NAMES_SHOWN} more" if len(entries) > NAMES_SHOWN else names
 

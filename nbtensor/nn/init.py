@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 TensorT = TypeVar("TensorT", bound=Tensor)
-Mode = Literal["fan_in", "fan_out"]
+FanMode = Literal["fan_in", "fan_out"]
 
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))]
 _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
@@ -231,7 +231,7 @@ def xavier_normal_(tensor: TensorT, gain: float = 1.0, generator: Generator | No
 def kaiming_uniform_(
     tensor: TensorT,
     a: float = 0,
-    mode: Mode = "fan_in",
+    mode: FanMode = "fan_in",
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> TensorT:
@@ -253,7 +253,7 @@ def kaiming_uniform_(
 def kaiming_normal_(
     tensor: TensorT,
     a: float = 0,
-    mode: Mode = "fan_in",
+    mode: FanMode = "fan_in",
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> TensorT:

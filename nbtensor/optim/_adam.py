@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbtensor._kernels.scalar.update import Update
-from nbtensor.optim._optimizer import Optimizer, Parameters, require_within
+from nbtensor.optim._optimizer import Optimizer, ParamsLike, require_within
 
 
 class Adam(Optimizer):
@@ -48,7 +48,7 @@ class Adam(Optimizer):
 
     def __init__(
         self,
-        params: Parameters,
+        params: ParamsLike,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -90,7 +90,7 @@ class Adam(Optimizer):
         scalars = "step_size", "correction", "weight1", "weight2", "beta2", "eps", "decay", "lr_decay"
         return Update(tuple(lines), names, scalars)
 
-    def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
+    def _scalars(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
         beta1, beta2 = group["betas"]
         lr, decay = group["lr"], group["weight_decay"]
         step = state.get("step", 0) + 1
@@ -116,7 +116,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        params: Parameters,
+        params: ParamsLike,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,

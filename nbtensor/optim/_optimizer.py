@@ -26,7 +26,7 @@ from nbtensor._ops.write import overwrite
 from nbtensor._reverse.backward import clear_gradients
 from nbtensor._tensor import Tensor
 
-Parameters: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+ParamsLike: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 # A traced function that reads one of these attributes can see values that a cached trace would not update.
 _STATE_ATTRIBUTES = {"add_param_group", "defaults", "load_state_dict", "param_groups", "state", "state_dict"}
 
@@ -52,7 +52,7 @@ class Optimizer:
 
     _has_state = True  # each replay of a traced step advances the state
 
-    def __init__(self, params: Parameters, defaults: dict[str, Any]) -> None:
+    def __init__(self, params: ParamsLike, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor | set | Mapping) or not (given := list(params)):
             raise ValueError(
                 f"{type(self).__name__}: needs a list of parameters or of groups, not {params!r:.60}"
@@ -111,16 +111,16 @@ class Optimizer:
                     group, state = self.param_groups[k], self.state[x]
                     update, is_first = self._update(group), not state
                     states = _state_tensors(x, state, update.states)
-                    _run_update(update, x, states, self._numbers(group, state, is_first))
+                    _run_update(update, x, states, self._scalars(group, state, is_first))
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """Return the options and the state, with parameters identified by index. Tensors are not copied."""
-        numbers = {x: k for k, x in enumerate(self._parameters())}
+        indices = {x: k for k, x in enumerate(self._parameters())}
         return {
-            "state": {k: dict(self.state[x]) for x, k in numbers.items() if self.state.get(x)},
+            "state": {k: dict(self.state[x]) for x, k in indices.items() if self.state.get(x)},
             "param_groups": [
-                {**group, "params": [numbers[x] for x in group["params"]]} for group in self.param_groups
+                {**group, "params": [indices[x] for x in group["params"]]} for group in self.param_groups
             ],
         }
 
@@ -151,7 +151,7 @@ class Optimizer:
         state = {}
         for group in saved:
             for k in (k for k in group["params"] if k in state_dict["state"]):
-                state[owners[k]], wrong = self._restored(state_dict["state"][k], owners[k], group)
+                state[owners[k]], wrong = self._restore_state(state_dict["state"][k], owners[k], group)
                 problems += [f"for parameter {k}, {problem}" for problem in wrong]
         if problems:
             heading = f"load_state_dict: the state dict does not match the {type(self).__name__}:"
@@ -179,8 +179,11 @@ class Optimizer:
         """Return the scalar code of one step, for the options of `group`."""
         raise NotImplementedError(f"{type(self).__name__} has no step method")
 
-    def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
-        """Return the scalars that `_update` names for one parameter's next step, and count that step."""
+    def _scalars(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
+        """Return the scalars that `_update` names for one parameter's next step, and count that step.
+
+        `is_first` says whether the parameter had no state before this step.
+        """
         raise NotImplementedError
 
     def _traced_step(self, pending: list[tuple[Tensor, int]]) -> bool:
@@ -193,39 +196,43 @@ class Optimizer:
         held = [value for x, _ in pending for value in self.state[x].values() if isinstance(value, Tensor)]
 
         places = {x: j for group in self.param_groups for j, x in enumerate(group["params"])}
+        # A replay finds each parameter by its group and its place there.
         steps = [(k, places[x], not self.state[x]) for x, k in pending]
 
         def next_scalars() -> Any:
             groups, state = self.param_groups, self.state
-            rows = [self._numbers(groups[k], state[groups[k]["params"][j]], first) for k, j, first in steps]
+            rows = [self._scalars(groups[k], state[groups[k]["params"][j]], first) for k, j, first in steps]
             return np.array(rows, float)
 
         trace = tracing_with(*(x for x, _ in pending), *gradients, *held)
         shape = len(pending), len(updates[0].numbers)
-        found = trace and trace.defer("step", [self], next_scalars, results=[(shape, dtypes.float64)])
-        if not found:
+        deferred = trace and trace.defer("step", [self], next_scalars, results=[(shape, dtypes.float64)])
+        if not deferred:
             return False
         before = {x: dict(self.state[x]) for x, _ in pending}
         trace.undos.append(lambda: self.state.update(before))
-        for (x, _), g, update, row in zip(pending, gradients, updates, found[0], strict=True):
+        for (x, _), g, update, row in zip(pending, gradients, updates, deferred[0], strict=True):
             _trace_update(update, x, g, _state_tensors(x, self.state[x], update.states), row.to(x.device))
         return True
 
-    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """Return what a traced step depends on, or None if the function may read more, such as `lr`."""
+    def _guarded(self, attributes: Collection[str], uses_reflection: bool) -> Any:
+        """Return the values that the guards of `fuse` must check for a traced step.
+
+        Return None, so that every attribute is guarded, if the function may read more, such as `lr`.
+        """
         if (
-            reflects
+            uses_reflection
             or not type(self).__module__.startswith("nbtensor.optim")
-            or not _STATE_ATTRIBUTES.isdisjoint(taken)
+            or not _STATE_ATTRIBUTES.isdisjoint(attributes)
         ):
             return None
-        found: list[Any] = []
+        guarded: list[Any] = []
         for group in self.param_groups:
             update = self._update(group)
-            found += update.lines, len(group["params"])
+            guarded += update.lines, len(group["params"])
             for x in group["params"]:
-                found += x, *map(self.state.get(x, {}).get, update.states)
-        return found
+                guarded += x, *map(self.state.get(x, {}).get, update.states)
+        return guarded
 
     def _containers(self) -> list[Any]:
         """Return the lists and dicts that a step mutates, which a traced function may alias."""
@@ -235,7 +242,9 @@ class Optimizer:
         """Return the keys of a parameter's state after its first step."""
         return ()
 
-    def _restored(self, saved: Mapping[str, Any], x: Tensor, group: Any) -> tuple[dict[str, Any], list[str]]:
+    def _restore_state(
+        self, saved: Mapping[str, Any], x: Tensor, group: Any
+    ) -> tuple[dict[str, Any], list[str]]:
         """Return a copy of one parameter's saved state, and a list of its mismatches."""
         state, needed = {}, self._state_names(group)
         problems = [f"{name!r} is missing" for name in needed if name not in saved]
@@ -283,7 +292,8 @@ def _state_tensors(x: Tensor, state: dict[str, Any], names: tuple[str, ...]) -> 
     return [state[name] for name in names]
 
 
-def _run_update(update: Update, x: Tensor, states: list[Tensor], numbers: tuple[float, ...]) -> None:
+def _run_update(update: Update, x: Tensor, states: list[Tensor], scalars: tuple[float, ...]) -> None:
+    """Update `x` and its state in place, by one kernel."""
     assert x.grad is not None
     kernels = kernels_for(x.device)
     contiguous_x = x if x._array.flags.c_contiguous else x.copy()
@@ -295,19 +305,20 @@ def _run_update(update: Update, x: Tensor, states: list[Tensor], numbers: tuple[
     if x.dtype.kind == "c":  # the real and imaginary parts are updated as separate parameters
         arrays = [shapes.restrided(a.real, (2 * a.size,), (a.itemsize // 2,)) for a in arrays]
     overwrite(
-        [contiguous_x, *states], lambda: kernels.update.run(update, arrays, [*map(float, numbers)]), "step"
+        [contiguous_x, *states], lambda: kernels.update.run(update, arrays, [*map(float, scalars)]), "step"
     )
     if contiguous_x is not x:
         x[...] = contiguous_x
 
 
-def _trace_update(update: Update, x: Tensor, g: Tensor, states: list[Tensor], numbers: Tensor) -> None:
+def _trace_update(update: Update, x: Tensor, g: Tensor, states: list[Tensor], scalars: Tensor) -> None:
+    """Trace each line of `update` as an elementwise op, and write back the parameter and its state."""
     if x.dtype.kind == "c":
         for part in (real, imag):
-            _trace_update(update, part(x), part(g), [*map(part, states)], numbers)
+            _trace_update(update, part(x), part(g), [*map(part, states)], scalars)
         return
     dtype, names = dtypes.computed(x.dtype), ("p", "g", *update.states, *update.numbers)
-    values = {name: value.astype(dtype) for name, value in zip(names, (x, g, *states, *numbers), strict=True)}
+    values = {name: value.astype(dtype) for name, value in zip(names, (x, g, *states, *scalars), strict=True)}
     for target, expression in (line.split(" = ") for line in update.lines):
         used = {name: dtype for name in re.findall(r"\w+", expression) if name in values}
         values[target] = evaluated(named(expression, dtype, **used), *map(values.__getitem__, used))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbtensor._kernels.scalar.update import Update
-from nbtensor.optim._optimizer import Optimizer, Parameters, require_within
+from nbtensor.optim._optimizer import Optimizer, ParamsLike, require_within
 
 
 class SGD(Optimizer):
@@ -42,7 +42,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Parameters,
+        params: ParamsLike,
         lr: float = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -81,6 +81,6 @@ class SGD(Optimizer):
         lines.append("p = fma(-lr, g, p)")
         return Update(tuple(lines), self._state_names(group), ("weight", "lr", "momentum", "decay"))
 
-    def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
+    def _scalars(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
         weight = 1 if is_first else 1 - group["dampening"]
         return weight, group["lr"], group["momentum"], group["weight_decay"]

@@ -67,10 +67,10 @@ class LRScheduler:
         )
         self._set(state_dict["last_lr"])
 
-    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """Return the optimizer, or None if a traced function may do more than call the deferred `step`."""
+    def _guarded(self, attributes: Collection[str], uses_reflection: bool) -> Any:
+        """Have `fuse` guard only the optimizer, unless the traced function may do more than call `step`."""
         inner = {*vars(self), "get_last_lr", "get_lr", "load_state_dict", "state_dict"}
-        if reflects or type(self).step is not LRScheduler.step or not inner.isdisjoint(taken):
+        if uses_reflection or type(self).step is not LRScheduler.step or not inner.isdisjoint(attributes):
             return None
         return self.optimizer
 
@@ -89,8 +89,11 @@ class LRScheduler:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
-    def _scaled(self, factor: Callable[[int], float], floor: float = 0.0) -> list[float]:
-        """Return learning rates whose distance above `floor` is proportional to ``factor(step)``."""
+    def _scale_rates(self, factor: Callable[[int], float], floor: float = 0.0) -> list[float]:
+        """Return learning rates whose distance above `floor` is proportional to ``factor(step)``.
+
+        They scale the current rates, so that schedulers chain. After a factor of 0, they scale `base_lrs`.
+        """
         before = factor(self.last_epoch - 1) if self.last_epoch else 1
         now = factor(self.last_epoch)
         if not before:
@@ -144,7 +147,7 @@ class CosineAnnealingLR(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(lambda step: (1 + math.cos(math.pi * (step / self.T_max))) / 2, self.eta_min)
+        return self._scale_rates(lambda step: (1 + math.cos(math.pi * (step / self.T_max))) / 2, self.eta_min)
 
 
 class LinearLR(LRScheduler):
@@ -177,7 +180,7 @@ class LinearLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         rise = self.end_factor - self.start_factor
-        return self._scaled(
+        return self._scale_rates(
             lambda step: (
                 self.start_factor + rise * (1 if step >= self.total_iters else step / self.total_iters)
             )

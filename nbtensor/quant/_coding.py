@@ -31,7 +31,7 @@ CLIP_RATIOS = tuple(0.95**k for k in range(24))
 
 
 def encode(x: Array, form: Format, clip: float | None) -> list[Array]:
-    """Return the codes, scales and any offsets of `x`. If `clip` is None, search for each group's best."""
+    """Return the codes, scales and any offsets of `x`. A `clip` of None tries each of `CLIP_RATIOS`."""
     kernels = kernels_for(x.device)
     parts = [targets.empty(*part, x.device) for part in form.parts().values()]
     if not x.size:
@@ -43,10 +43,10 @@ def encode(x: Array, form: Format, clip: float | None) -> list[Array]:
     if rows and kernels.quantize.encode_rows(x.reshape((len(rows.codes), rows.length)), rows, clip):
         return parts
     steps = targets.empty(form.scale_shape, float32, x.device)
-    for axes, (values, *found) in form.views([x], [steps, *parts[2:]]):
+    for axes, (values, *outputs) in form.views([x], [steps, *parts[2:]]):
         extremes = _extremes(kernels, values, axes, form)
         ratio = np.array(clip, float32) if clip else _best_ratios(kernels, values, axes, extremes, form)
-        for program, out in zip(_programs(form), found, strict=True):
+        for program, out in zip(_programs(form), outputs, strict=True):
             kernels.elementwise.evaluate(program, [*extremes, ratio], out)
     kernels.elementwise.evaluate(form.scheme.to_scale, [steps], parts[1])
     encode_with_scales(x, form, parts[0], steps, *parts[2:])

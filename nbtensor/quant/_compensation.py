@@ -9,7 +9,6 @@ codes without inverting a matrix.
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -26,7 +25,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding, _packing
 from nbtensor.quant._bad_values import describe_bad_value
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantized_tensor import QuantizedTensor, made
+from nbtensor.quant._quantized_tensor import QuantizedTensor, from_parts, wrap_array
 
 # An input's energy is its entry on the Gram matrix's diagonal. Damping adds this fraction of the median
 # energy to each. More damping trusts the samples less, and gains less from correlations. The paper uses 1% of
@@ -65,10 +64,10 @@ class Gram:
 
     @functools.cached_property
     def factors(self) -> GramFactors:
-        return factored(self.matrix._array)
+        return factorize(self.matrix._array)
 
 
-def compensated(
+def quantize_gptq(
     weight: Tensor, gram: Gram, form: Format, clip: float | Literal["mse"] = 1.0
 ) -> QuantizedTensor:
     """Compute `quantize(weight, ..., clip=clip, calibration=x)` for a float matrix, from `Gram(x.T @ x)`.
@@ -82,7 +81,9 @@ def compensated(
             f"quantize: weights of shape {weight.shape} and a Gram matrix of {gram.matrix.shape} "
             f"do not fit a format of {form.shape}"
         )
-    return made(form, [wrap(part, weight.device) for part in encode(weight._array, gram.factors, form, clip)])
+    return from_parts(
+        form, [wrap(part, weight.device) for part in encode(weight._array, gram.factors, form, clip)]
+    )
 
 
 def require_rows(form: Format) -> None:
@@ -93,7 +94,7 @@ def require_rows(form: Format) -> None:
         )
 
 
-def factored(gram: Array) -> GramFactors:
+def factorize(gram: Array) -> GramFactors:
     """Damp and factorize a Gram matrix. An input that is always zero ends up with round-to-nearest."""
     matrix = targets.on_host(gram).astype(float64)
     if not np.isfinite(matrix).all():
@@ -105,7 +106,7 @@ def factored(gram: Array) -> GramFactors:
     matrix = matrix * units * units[:, None]
     energy = matrix.diagonal() * (1 + JITTER) + DAMPING
     np.fill_diagonal(matrix, energy)
-    # its lower Cholesky factor, reversed, is an upper factor
+    # Reversing the lower Cholesky factor of the reversed matrix gives an upper triangular factor.
     flipped = matrix[np.ix_(order[::-1], order[::-1])]
     with no_fork():  # on a single BLAS thread, since the others would spin afterwards
         lower = blas_threads.with_one_thread(lambda _: np.linalg.cholesky(flipped))
@@ -116,19 +117,19 @@ def factored(gram: Array) -> GramFactors:
 def encode(
     weight: Array, factors: GramFactors, form: Format, clip: float | Literal["mse"], *given: Array
 ) -> Sequence[Array]:
-    """Return the codes, scales and any offsets on the device of `weight`. The last two may be `given`."""
+    """Return the codes, scales and any offsets on the device of `weight`. `given` fixes the last two."""
     if not weight.size:
         return _coding.encode(weight, form, 1.0)
     scheme, host = form.scheme, targets.on_host(weight)
     if _coding.is_finite(host):
         ratios = np.array(SEARCH_RATIOS if clip in (1, "mse") else [clip], float32)
-        parts = _rounded(host, factors, form, ratios, [*map(targets.on_host, given)])
+        parts = _round_weights(host, factors, form, ratios, [*map(targets.on_host, given)])
         if _coding.is_finite(parts[1], scheme.from_scale):
             return [targets.placed(part, weight.device) for part in parts]
-    raise ValueError(f"quantize: {describe_bad_value(wrap(weight, sys.intern(weight.device)), scheme.name)}")
+    raise ValueError(f"quantize: {describe_bad_value(wrap_array(weight), scheme.name)}")
 
 
-def _rounded(
+def _round_weights(
     weight: Array, factors: GramFactors, form: Format, ratios: Array, given: Sequence[Array]
 ) -> list[Array]:
     scheme, (rows, length), kernels = form.scheme, form.shape, cpu.compensation
@@ -140,8 +141,8 @@ def _rounded(
         values = cpu.elementwise.copy(weight[chunk].T, float32)
         scales = [cpu.elementwise.copy(part[chunk].T) for part in given]
         scales = scales or kernels.best_scales(values, factors.energy, ratios, scheme, form.shifted, block)
-        found = kernels.codes_of(values, scales, factors.order, factors.feedback, scheme, block)
-        cpu.elementwise.assign(unpacked[chunk, :length], found.T)
+        transposed_codes = kernels.codes_of(values, scales, factors.order, factors.feedback, scheme, block)
+        cpu.elementwise.assign(unpacked[chunk, :length], transposed_codes.T)
         cpu.elementwise.evaluate(scheme.to_scale, [scales[0].T], scale[chunk])
         if offset:
             offset[0][chunk] = scales[1].T

@@ -101,7 +101,10 @@ class Format(NamedTuple):
         return _parts(self)
 
     def views(self, values: Sequence[Array], scales: Sequence[Array]) -> Iterator[tuple[Shape, list[Array]]]:
-        """Yield each run of equal-sized groups, as a group's axes and views of the arrays that broadcast."""
+        """Yield the whole blocks, and then any shorter last block, as views that broadcast together.
+
+        Each item is the axes along which a scale is shared, and the views of `values` and then of `scales`.
+        """
         if self.block_size is None:
             yield self.axes, [*values, *scales]
             return
@@ -112,7 +115,11 @@ class Format(NamedTuple):
                 yield (axis + 1,), [*map(run.of_values, values), *map(run.of_scales, scales)]
 
     def as_rows(self, parts: Sequence[Array], to_read: bool) -> CodedRows | None:
-        """Return the parts as rows for the fused kernels, or None if they are empty or groups are strided."""
+        """Return the parts as rows for the fused kernels, or None if they are empty or groups are strided.
+
+        A group is normally within one row. But if the parts are only to be read, a tensor with a single scale
+        keeps the rows of its last axis.
+        """
         if (sizes := _row_sizes(self, to_read)) is None:
             return None
         length, block, pitch, groups = sizes

@@ -9,7 +9,7 @@ from nbtensor._core import targets
 from nbtensor._core.state import wrap
 from nbtensor._kernels.schemes.scheme import Scheme
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
+from nbtensor.quant._quantized_tensor import QuantizedTensor, from_parts, require_quantized
 
 
 def to_gguf(quantized: QuantizedTensor, /) -> Array:
@@ -20,7 +20,7 @@ def to_gguf(quantized: QuantizedTensor, /) -> Array:
     >>> nbt.quant.to_gguf(nbt.quant.quantize(nbt.ones((3, 64)), "q4_0")).shape
     (3, 36)
     """
-    scheme = checked(quantized, "the argument", "to_gguf")._format.scheme
+    scheme = require_quantized(quantized, "the argument", "to_gguf")._format.scheme
     if not scheme.gguf_type or quantized.shape[-1] % (scheme.block_size or 1):
         raise ValueError(f"to_gguf: needs whole blocks of q8_0, q5_0, q4_0 or mxfp4, not {quantized!r}")
     codes, scale = (np.ascontiguousarray(targets.on_host(part)) for part in quantized._arrays())
@@ -34,7 +34,7 @@ def from_gguf(data: Array, form: Format) -> QuantizedTensor:
     scheme = form.scheme
     blocks = data.reshape(*form.scale_shape, scheme.scale.itemsize + _code_bytes(scheme))
     scale, codes = (np.array(part) for part in np.split(blocks, [scheme.scale.itemsize], -1))
-    return made(
+    return from_parts(
         form,
         [wrap(codes.view(scheme.code).reshape(form.codes_shape)), wrap(scale.view(scheme.scale)[..., 0])],
     )

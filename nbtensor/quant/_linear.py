@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -13,14 +12,14 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply
 from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._kernels.schemes import SCHEMES
 from nbtensor._ops.creation import full, zeros
 from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding
 from nbtensor.quant._bad_values import describe_bad_value
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
+from nbtensor.quant._quantized_tensor import QuantizedTensor, from_parts, require_quantized, wrap_array
 
 ACTIVATION_BLOCK = 32  # how many activations share a scale, when the weights are in blocks
 # How many weights the fallback dequantizes at a time. It trades memory for the size of each product.
@@ -56,7 +55,7 @@ def linear(
     >>> nbt.quant.linear([2.0, 1.0], weights)
     Tensor([ 254., -125.])
     """
-    form, parts = checked(weights, "the weights", "linear")._checked()
+    form, parts = require_quantized(weights, "the weights", "linear")._format_and_parts()
     x = as_tensor(x, "linear", parts[0]._device)
     given, shape = x._array.dtype, x._array.shape
     dtypes.require_real(given, "linear")
@@ -78,19 +77,12 @@ def linear(
     return out if out._array.dtype == dtype else out.astype(dtype)
 
 
-def _chunks(weights: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
-    """Yield slices of rows that are small enough to dequantize, with those rows."""
+def _chunks(form: Format, parts: Sequence[Array]) -> Iterator[tuple[slice, QuantizedTensor]]:
+    """Yield slices of the weights' rows that are small enough to dequantize, with those rows."""
+    weights = from_parts(form, [*map(wrap_array, parts)])
     step = max(1, DEQUANTIZE_CHUNK[weights.device.partition(":")[0]] // max(1, weights.shape[1]))
     for start in range(0, len(weights), step):
         yield slice(start, start + step), weights if step >= len(weights) else weights[start : start + step]
-
-
-def _weights(form: Format, parts: Sequence[Array]) -> QuantizedTensor:
-    return made(form, [*map(_tensor, parts)])
-
-
-def _tensor(array: Array) -> Tensor:
-    return wrap(array, sys.intern(array.device))
 
 
 def _matrix(kernels: Any, x: Array) -> Array:
@@ -106,6 +98,7 @@ def _times_transpose(kernels: Any, x: Array, *parts: Array, form: Format, int8_a
 
 
 def _product(kernels: Any, x: Array, parts: Sequence[Array], form: Format, int8_activations: bool) -> Array:
+    """Return ``x @ weights.T``, by an integer kernel, else a float kernel, else by dequantizing in chunks."""
     rows = form.as_rows(parts, to_read=True)
     if int8_activations:
         activation_format = Format(
@@ -113,24 +106,24 @@ def _product(kernels: Any, x: Array, parts: Sequence[Array], form: Format, int8_
         )
         codes = _coding.encode(x, activation_format, 1.0)
         if not _coding.scales_are_finite(codes[1], activation_format.scheme):
-            raise ValueError(f"linear: for int8 activations, {describe_bad_value(_tensor(x), 'int8')}")
+            raise ValueError(f"linear: for int8 activations, {describe_bad_value(wrap_array(x), 'int8')}")
         if rows and (product := kernels.linear.with_bytes(*codes, rows)) is not None:
             return product
         x = _coding.decode(activation_format, *codes)
     if rows and (product := kernels.linear.with_floats(x, rows)) is not None:
         return product
-    out = _tensor(targets.empty((len(x), form.shape[0]), float32, x.device))
+    out = wrap_array(targets.empty((len(x), form.shape[0]), float32, x.device))
     with observed_by():
-        for part, chunk in _chunks(_weights(form, parts)):
-            out[:, part] = _tensor(x) @ chunk.dequantize().T
+        for part, chunk in _chunks(form, parts):
+            out[:, part] = wrap_array(x) @ chunk.dequantize().T
     return out._array
 
 
-def _times(kernels: Any, g: Array, *parts: Array, form: Format) -> Array:
-    vectors = _tensor(_matrix(kernels, g))
+def _times_weights(kernels: Any, g: Array, *parts: Array, form: Format) -> Array:
+    vectors = wrap_array(_matrix(kernels, g))
     out = full((len(vectors), form.shape[1]), 0, float32, device=g.device)
     with observed_by():
-        for part, chunk in _chunks(_weights(form, parts)):
+        for part, chunk in _chunks(form, parts):
             out += vectors[:, part] @ chunk.dequantize()
     return out._array.reshape((*g.shape[:-1], form.shape[1]))
 
@@ -149,7 +142,7 @@ _FORWARD: Primitive = Primitive(
 )
 _BACKWARD: Primitive = Primitive(
     "linear",
-    _times,
+    _times_weights,
     lambda g, parts, form: apply(_FORWARD, g, *parts, form=form, int8_activations=False),
     shape=lambda g, *_, form: ((*g.shape[:-1], form.shape[1]), float32),
     batching=_batching,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -25,12 +24,12 @@ from nbtensor._ops.selection import maximum
 from nbtensor._ops.sort import argsort, top_k
 from nbtensor._tensor import Tensor
 from nbtensor.quant import QuantizedTensor, linear
-from nbtensor.quant._quantized_tensor import made
+from nbtensor.quant._quantized_tensor import from_parts, wrap_array
 
 Metric: TypeAlias = Literal["dot", "cosine", "l2"]
 Corpus: TypeAlias = "Tensor | QuantizedTensor"
 
-QUERY_BATCH = 1024  # how many queries share one scan of the corpus
+QUERY_BATCH = 1024  # how many queries share one scan of the corpus. More means fewer scans, in shorter chunks
 LARGEST_HEAP = 1 << 14  # above this `k`, sorting is faster than a heap
 # How many scores or corpus values are held at a time, by whether the corpus is on a GPU.
 CHUNK_ELEMENTS = {False: 1 << 20, True: 1 << 26}
@@ -77,29 +76,30 @@ def nearest(
     rows = (
         corpus if isinstance(corpus, QuantizedTensor) else as_tensor(corpus, "nearest", device_of([queries]))
     )
-    form, parts = rows._checked() if isinstance(rows, QuantizedTensor) else (None, [rows])
+    form, parts = rows._format_and_parts() if isinstance(rows, QuantizedTensor) else (None, [rows])
     queries, k = as_tensor(queries, "nearest", parts[0]._device), shapes.as_int(k, "k", "nearest")
     common_device([queries, parts[0]], "nearest")
-    shape, sizes, given = queries.shape, rows.shape, queries.dtype
+    shape, corpus_shape, given = queries.shape, rows.shape, queries.dtype
     if metric not in ("dot", "cosine", "l2"):
         raise ValueError(f"nearest: metric must be 'dot', 'cosine' or 'l2', not {metric!r}")
-    if len(sizes) != 2 or shape[-1:] != sizes[1:]:
+    if len(corpus_shape) != 2 or shape[-1:] != corpus_shape[1:]:
         raise ValueError(
             "nearest: the queries and the corpus must have shapes (..., size) and (rows, size), "
-            f"not {shape} and {sizes}"
+            f"not {shape} and {corpus_shape}"
         )
-    if not 0 <= k <= sizes[0]:
-        raise ValueError(f"nearest: k must be from 0 to the {sizes[0]} rows of the corpus, not {k}")
+    if not 0 <= k <= corpus_shape[0]:
+        raise ValueError(f"nearest: k must be from 0 to the {corpus_shape[0]} rows of the corpus, not {k}")
     dtypes.require_real(given, "nearest")
     dtype = float32 if form else dtypes.floating(dtypes.promoted(given, parts[0].dtype))
     dtypes.require_real(dtype, "nearest")
     flat = queries if given == (working := dtypes.computed(dtype)) else queries.astype(working)
-    flat = flat if len(shape) == 2 else flat.reshape(math.prod(shape[:-1]), sizes[1])
+    flat = flat if len(shape) == 2 else flat.reshape(math.prod(shape[:-1]), corpus_shape[1])
     flat = normalize(flat) if metric == "cosine" else flat
     with no_grad():
         values, indices = apply_several(_NEAREST, flat, *parts, form=form, k=k, metric=metric)
     if is_recording() and (is_tracked(flat) or (isinstance(rows, Tensor) and is_tracked(rows))):
-        chosen = _decoded(rows[indices.copy()], flat.dtype)
+        # The search records no gradient, so the chosen rows are scored again by differentiable ops.
+        chosen = _float_rows(rows[indices.copy()], flat.dtype)
         tracked = _scores(flat[:, None], normalize(chosen) if metric == "cosine" else chosen, metric)
         values = -tracked if metric == "l2" else tracked
     values = values if dtype == working else values.astype(dtype)
@@ -111,9 +111,10 @@ def nearest(
 def _nearest(
     kernels: Any, queries: Array, *parts: Array, form: Any, k: int, metric: str
 ) -> tuple[Array, Array]:
-    if len(queries) <= QUERY_BATCH and (found := _by_kernels(kernels, queries, parts, form, k, metric)):
+    """Search in batches of queries, each by a kernel if one applies, and otherwise by tensor ops."""
+    if len(queries) <= QUERY_BATCH and (found := _search_by_kernel(kernels, queries, parts, form, k, metric)):
         return found
-    flat, *tensors = (wrap(array, sys.intern(array.device)) for array in (queries, *parts))
+    flat, *tensors = map(wrap_array, (queries, *parts))
     values, indices = (empty((len(flat), k), kind, device=flat.device) for kind in (flat.dtype, int64))
     with observed_by():
         for start in range(0, len(flat) if k else 0, QUERY_BATCH):
@@ -123,13 +124,13 @@ def _nearest(
                 values[part], indices[part] = (wrap(array, flat.device) for array in found)
             else:
                 scores, indices[part] = _search(
-                    flat, tensors[0] if form is None else made(form, tensors), k, metric
+                    flat, tensors[0] if form is None else from_parts(form, tensors), k, metric
                 )
                 values[part] = 0 - scores if metric == "l2" else scores
     return values._array, indices._array
 
 
-def _by_kernels(
+def _search_by_kernel(
     kernels: Any, queries: Array, parts: Sequence[Array], form: Any, k: int, metric: str
 ) -> tuple[Array, Array] | None:
     """Search with a CPU kernel that reads the corpus in place, or return None if none finds `k` results."""
@@ -162,29 +163,30 @@ _NEAREST = Primitive(
 def _search(queries: Tensor, corpus: Corpus, k: int, metric: str) -> tuple[Tensor, Tensor]:
     """Return the highest scores and their indices. For "l2", a score is the negative distance."""
     if metric == "l2":
-        return _by_distance(queries, corpus, k)
+        return _search_by_distance(queries, corpus, k)
     if metric == "dot" and isinstance(corpus, QuantizedTensor):
         return _scan(corpus, k, len(queries), lambda chunk: linear(queries, chunk))
 
     def products(chunk: Corpus) -> Tensor:
-        rows = _decoded(chunk, queries.dtype)
+        rows = _float_rows(chunk, queries.dtype)
         return queries @ (normalize(rows) if metric == "cosine" else rows).T
 
     return _scan(corpus, k, max(queries.shape), products)
 
 
-def _by_distance(queries: Tensor, corpus: Corpus, k: int) -> tuple[Tensor, Tensor]:
+def _search_by_distance(queries: Tensor, corpus: Corpus, k: int) -> tuple[Tensor, Tensor]:
     """Shortlist rows by matrix products, and then rerank them by their exact distances.
 
     The products suffer from cancellation when points are close relative to their norms. If the error bound
     could have kept a row off a query's shortlist, that query is searched again with exact distances.
     """
-    centre = _decoded(corpus[:64], queries.dtype).mean(0)
+    # Distances do not depend on the origin, and moving it near the data makes the norms smaller.
+    centre = _float_rows(corpus[:64], queries.dtype).mean(0)
     max_norm = zeros((), queries.dtype, device=queries.device)
     centred, count, size = queries - centre, min(len(corpus), 2 * k + 8), queries.shape[1]
 
     def estimates(chunk: Corpus) -> Tensor:
-        rows = _decoded(chunk, queries.dtype) - centre
+        rows = _float_rows(chunk, queries.dtype) - centre
         norms = vector_norm(rows, axis=1)
         maximum(max_norm, norms.max(), out=max_norm)
         products = centred @ rows.T
@@ -192,12 +194,10 @@ def _by_distance(queries: Tensor, corpus: Corpus, k: int) -> tuple[Tensor, Tenso
         return products
 
     approximate, shortlist = _scan(corpus, count, max(queries.shape), estimates)
-    exact, step = (
-        empty(approximate.shape, approximate.dtype, device=approximate.device),
-        _chunk_rows(corpus, len(queries) * size),
-    )
+    exact = empty(approximate.shape, approximate.dtype, device=approximate.device)
+    step = _chunk_rows(corpus, len(queries) * size)
     for start in range(0, count, step):
-        rows = _decoded(corpus[shortlist[:, start : start + step]], queries.dtype)
+        rows = _float_rows(corpus[shortlist[:, start : start + step]], queries.dtype)
         exact[:, start : start + step] = _scores(queries[:, None], rows, "l2")
     scores, indices = _best(exact, shortlist, k)
     norms, precision = vector_norm(centred, axis=1), finfo(queries.dtype)
@@ -206,7 +206,7 @@ def _by_distance(queries: Tensor, corpus: Corpus, k: int) -> tuple[Tensor, Tenso
     if count < len(corpus) and len(uncertain):
         again = queries[uncertain, None]
         directly = _scan(
-            corpus, k, again.size, lambda chunk: _scores(again, _decoded(chunk, again.dtype), "l2")
+            corpus, k, again.size, lambda chunk: _scores(again, _float_rows(chunk, again.dtype), "l2")
         )
         scores[uncertain], indices[uncertain] = directly
     return scores, indices
@@ -214,19 +214,19 @@ def _by_distance(queries: Tensor, corpus: Corpus, k: int) -> tuple[Tensor, Tenso
 
 def _scan(corpus: Corpus, k: int, width: int, score: Callable[[Any], Tensor]) -> tuple[Tensor, Tensor]:
     """Return the top `k` rows by `score`, which needs `width` elements of memory for each row."""
-    found: list[tuple[Tensor, Tensor]] = []
+    candidates: list[tuple[Tensor, Tensor]] = []
     step, pending = _chunk_rows(corpus, width), 0
     for start in range(0, len(corpus), step):
         scores = score(corpus[start : start + step])
         values, positions = top_k(scores, min(k, scores.shape[1]))
-        found.append((values, positions + start))
+        candidates.append((values, positions + start))
         pending += values.shape[1]
         if pending >= 8 * k or start + step >= len(corpus):
             # The candidates are in row order among equal scores, so ties still go to the lowest index.
-            scores, indices = (concat(parts, 1) for parts in zip(*found, strict=True))
+            scores, indices = (concat(parts, 1) for parts in zip(*candidates, strict=True))
             values, positions = top_k(scores, k)
-            found, pending = [(values, gather_along(indices, positions, 1))], k
-    return found[0]
+            candidates, pending = [(values, gather_along(indices, positions, 1))], k
+    return candidates[0]
 
 
 def _best(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -245,5 +245,5 @@ def _chunk_rows(corpus: Corpus, width: int) -> int:
     return max(1, CHUNK_ELEMENTS[is_cuda(corpus.device)] // max(1, width))
 
 
-def _decoded(rows: Corpus, dtype: DType) -> Tensor:
+def _float_rows(rows: Corpus, dtype: DType) -> Tensor:
     return rows.dequantize() if isinstance(rows, QuantizedTensor) else rows.astype(dtype, copy=False)

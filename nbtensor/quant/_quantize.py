@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +14,7 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply, apply_several, check, common_device, raiser
 from nbtensor._core.observers import observed_by
 from nbtensor._core.primitive import Primitive
-from nbtensor._core.state import TensorLike, as_tensor, wrap
+from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._core.targets import kernels_for
 from nbtensor._kernels.scalar.fold import summing
 from nbtensor._kernels.scalar.program import formula
@@ -27,7 +26,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.quant import _coding, _compensation
 from nbtensor.quant._bad_values import describe_bad_value
 from nbtensor.quant._format import Format
-from nbtensor.quant._quantized_tensor import QuantizedTensor, checked, made
+from nbtensor.quant._quantized_tensor import QuantizedTensor, from_parts, require_quantized, wrap_array
 
 
 def quantize(
@@ -95,12 +94,12 @@ def quantize(
     scales = [] if scale is None and offset is None else _given_scales(form, x, clip, scale, offset)
     ratio = None if clip == "mse" else float(clip)
     if calibration is None:
-        return made(form, apply_several(_ENCODE, x, *scales, form=form, ratio=ratio))
+        return from_parts(form, apply_several(_ENCODE, x, *scales, form=form, ratio=ratio))
     gram = _gram_of(calibration, x, form)
-    return made(form, apply_several(_COMPENSATE, x, gram, *scales, form=form, clip=clip))
+    return from_parts(form, apply_several(_ENCODE_GPTQ, x, gram, *scales, form=form, clip=clip))
 
 
-def _encoded(_: Any, x: Array, *scales: Array, form: Format, ratio: float | None) -> Sequence[Array]:
+def _encode(_: Any, x: Array, *scales: Array, form: Format, ratio: float | None) -> Sequence[Array]:
     if scales:
         parts = [targets.empty(*form.parts()["codes"], x.device), *map(targets.duplicate, scales)]
         finite = _coding.is_finite(x)
@@ -109,11 +108,11 @@ def _encoded(_: Any, x: Array, *scales: Array, form: Format, ratio: float | None
         parts = _coding.encode(x, form, ratio)
         finite = _coding.scales_are_finite(parts[1], form.scheme)
     if not finite:
-        raise ValueError(f"quantize: {describe_bad_value(wrap(x, sys.intern(x.device)), form.scheme.name)}")
+        raise ValueError(f"quantize: {describe_bad_value(wrap_array(x), form.scheme.name)}")
     return parts
 
 
-_ENCODE = Primitive("quantize", _encoded, results=..., shape=lambda *_, form, ratio: [*form.parts().values()])
+_ENCODE = Primitive("quantize", _encode, results=..., shape=lambda *_, form, ratio: [*form.parts().values()])
 
 
 def _gram_of(calibration: TensorLike, x: Tensor, form: Format) -> Tensor:
@@ -131,12 +130,12 @@ def _gram_of(calibration: TensorLike, x: Tensor, form: Format) -> Tensor:
     return wide.T @ wide
 
 
-def _compensated(_: Any, x: Array, gram: Array, *scales: Array, form: Format, clip: Any) -> Sequence[Array]:
-    return _compensation.encode(x, _compensation.factored(gram), form, clip, *scales)
+def _encode_gptq(_: Any, x: Array, gram: Array, *scales: Array, form: Format, clip: Any) -> Sequence[Array]:
+    return _compensation.encode(x, _compensation.factorize(gram), form, clip, *scales)
 
 
-_COMPENSATE = Primitive(
-    "quantize", _compensated, results=..., shape=lambda *_, form, clip: [*form.parts().values()]
+_ENCODE_GPTQ = Primitive(
+    "quantize", _encode_gptq, results=..., shape=lambda *_, form, clip: [*form.parts().values()]
 )
 
 
@@ -174,13 +173,13 @@ def dequantize(quantized: QuantizedTensor, /) -> Tensor:
     >>> nbt.quant.dequantize(nbt.quant.quantize([-7.0, 1.2, 3.0], "int4"))
     Tensor([-7.,  1.,  3.], dtype=float32)
     """
-    return checked(quantized, "the argument", "dequantize").dequantize()
+    return require_quantized(quantized, "the argument", "dequantize").dequantize()
 
 
 def _round_trip(
     kernels: Any, x: Array, *given: Array, arguments: tuple[Any, ...], clip: Any, names: list[str]
 ) -> Array:
-    tensor, *rest = (wrap(array, sys.intern(array.device)) for array in (x, *given))
+    tensor, *rest = map(wrap_array, (x, *given))
     scales: dict[str, Any] = dict(zip(names, rest, strict=True))
     with observed_by():
         values = quantize(tensor, *arguments, clip=clip, **scales).dequantize()._array
@@ -253,7 +252,7 @@ def error(x: TensorLike, quantized: QuantizedTensor, /) -> Error:
     >>> nbt.quant.error(x, nbt.quant.quantize(x, "int4"))
     Error(largest=0.5, rms=0.25, relative=0.050443327230531826)
     """
-    x = as_tensor(x, "error", checked(quantized, "the second argument", "error").device).detach()
+    x = as_tensor(x, "error", require_quantized(quantized, "the second argument", "error").device).detach()
     if x.shape != quantized.shape:
         raise ValueError(
             f"error: the values have shape {x.shape}, but their quantization has {quantized.shape}"

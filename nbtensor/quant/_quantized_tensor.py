@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -68,7 +69,7 @@ class QuantizedTensor:
         for name, part in zip(names, given, strict=False):
             if not isinstance(part, Tensor):
                 object.__setattr__(self, name, as_tensor(part, "QuantizedTensor", device_of(given)))
-        form, parts = self._checked()
+        form, parts = self._format_and_parts()
         for (name, (shape, _)), part in zip(form.parts().items(), parts, strict=True):
             if part._array.shape != shape:
                 object.__setattr__(self, name, broadcast_to(part, shape))
@@ -106,13 +107,13 @@ class QuantizedTensor:
 
     def dequantize(self) -> Tensor:
         """Return the float32 values that the codes represent."""
-        form, parts = self._checked()
+        form, parts = self._format_and_parts()
         with no_grad():
             return apply(_DECODE, *parts, form=form)
 
     def to(self, device: str, /) -> QuantizedTensor:
         """Return this quantized tensor on `device`, such as "cpu" or "cuda"."""
-        return made(self._format, [part.to(device) for part in self._parts])
+        return from_parts(self._format, [part.to(device) for part in self._parts])
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -122,14 +123,8 @@ class QuantizedTensor:
 
     def __getitem__(self, key: Any) -> QuantizedTensor:
         form, items = self._format, key if isinstance(key, tuple) else (key,)
-        rest = all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in items[1:])
-        if (
-            not items
-            or not rest
-            or items[0] is None
-            or items[0] is ...
-            or not 0 < len(items) <= self.ndim + 1
-        ):
+        selects_rows = 0 < len(items) <= self.ndim + 1 and items[0] is not None and items[0] is not ...
+        if not selects_rows or not all(map(_keeps_whole_axis, items[1:])):
             raise IndexError(
                 "a QuantizedTensor can be indexed only along its first axis; dequantize() it first"
             )
@@ -142,7 +137,7 @@ class QuantizedTensor:
         ):
             raise IndexError("a QuantizedTensor takes only a 1-D mask of its rows; dequantize() it first")
         codes, axes, block_size = codes[rows], form.axes, form.block_size
-        lead = codes.ndim - self.ndim + 1
+        lead = codes.ndim - self.ndim + 1  # how many axes take the place of axis 0
         if 0 not in axes:
             scales = [scale[rows] for scale in scales]
         elif block_size is None:
@@ -162,7 +157,7 @@ class QuantizedTensor:
         leading_axes = range(lead) if 0 in axes else ()
         axes = (*leading_axes, *(axis - 1 + lead for axis in axes if axis))
         shape = codes.shape[:lead] + self.shape[1:]
-        return made(form._replace(shape=shape, axes=axes, block_size=block_size), [codes, *scales])
+        return from_parts(form._replace(shape=shape, axes=axes, block_size=block_size), [codes, *scales])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("a QuantizedTensor holds codes, not values; dequantize() it, or see nbtensor.quant")
@@ -194,7 +189,7 @@ class QuantizedTensor:
     def _parts(self) -> list[Tensor]:
         return [self.codes, self.scale] if self.offset is None else [self.codes, self.scale, self.offset]
 
-    def _checked(self) -> tuple[Format, list[Tensor]]:
+    def _format_and_parts(self) -> tuple[Format, list[Tensor]]:
         """Return `_format` and `_parts` after checking that they agree, since kernels check nothing."""
         form, parts = self._format, self._parts
         common_device(parts, "QuantizedTensor")
@@ -211,8 +206,12 @@ class QuantizedTensor:
 
     def _arrays(self) -> list[Array]:
         """Return the arrays of the codes, scales and any offsets, broadcast to their full shapes."""
-        form, parts = self._checked()
+        form, parts = self._format_and_parts()
         return _broadcast_parts(form, [part._array for part in parts])
+
+
+def _keeps_whole_axis(item: Any) -> bool:
+    return item is ... or (isinstance(item, slice) and item == slice(None))
 
 
 def _broadcast_parts(form: Format, parts: Sequence[Array]) -> list[Array]:
@@ -220,15 +219,21 @@ def _broadcast_parts(form: Format, parts: Sequence[Array]) -> list[Array]:
     return [x if x.shape == shape else np.broadcast_to(x, shape) for x, (shape, _) in pairs]
 
 
-def _decoded(_: Any, *parts: Array, form: Format) -> Array:
+def _decode(_: Any, *parts: Array, form: Format) -> Array:
     return _coding.decode(form, *_broadcast_parts(form, parts))
 
 
-_DECODE = Primitive("dequantize", _decoded, shape=lambda *_, form: (form.shape, np.dtype(np.float32)))
+_DECODE = Primitive("dequantize", _decode, shape=lambda *_, form: (form.shape, np.dtype(np.float32)))
 QuantizedTensor.__module__ = "nbtensor.quant"  # the module name that pickles record
 
 
-def made(form: Format, parts: Sequence[Tensor]) -> QuantizedTensor:
+def wrap_array(array: Array) -> Tensor:
+    """Wrap an array as a tensor on the array's own device, as a primitive must to call tensor ops."""
+    return wrap(array, sys.intern(array.device))
+
+
+def from_parts(form: Format, parts: Sequence[Tensor]) -> QuantizedTensor:
+    """Build a quantized tensor from its codes, scales and any offsets."""
     return QuantizedTensor(
         scheme=form.scheme.name,
         codes=parts[0],
@@ -240,7 +245,7 @@ def made(form: Format, parts: Sequence[Tensor]) -> QuantizedTensor:
     )
 
 
-def checked(value: Any, what: str, op: str) -> QuantizedTensor:
+def require_quantized(value: Any, what: str, op: str) -> QuantizedTensor:
     if not isinstance(value, QuantizedTensor):
         raise TypeError(f"{op}: {what} must be a QuantizedTensor, not {type(value).__name__}")
     return value
@@ -257,7 +262,7 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
     >>> nbt.quant.concat([rows, rows[:1]])
     QuantizedTensor('q4_0', shape=(3, 64), axis=(1,), block_size=32, bits_per_value=4.5, nbytes=108)
     """
-    parts = [checked(part, "each part", "concat") for part in quantized]
+    parts = [require_quantized(part, "each part", "concat") for part in quantized]
     if len({part.axis for part in parts}) > 1 or _scales_differ(parts):
         parts = [_with_row_scales(part) for part in parts]
     forms = {part._format._replace(shape=part.shape[1:]) for part in parts}
@@ -275,13 +280,13 @@ def concat(quantized: Iterable[QuantizedTensor], /) -> QuantizedTensor:
             raise ValueError(
                 "concat: the parts have different scales along axis 0; quantize them with one scale="
             )
-        return made(form, [join.concat(codes), *(column[0].copy() for column in scales)])
+        return from_parts(form, [join.concat(codes), *(column[0].copy() for column in scales)])
     if 0 in form.axes and any(len(part) % (form.block_size or 1) for part in parts[:-1]):
         raise ValueError(
             f"concat: each part but the last must end with a whole block of {form.block_size} rows, "
             f"but the parts have {[*map(len, parts)]!r:.200} rows"
         )
-    return made(form, [join.concat(column) for column in (codes, *scales)])
+    return from_parts(form, [join.concat(column) for column in (codes, *scales)])
 
 
 def _scales_differ(parts: Sequence[QuantizedTensor]) -> bool:
@@ -296,4 +301,4 @@ def _with_row_scales(part: QuantizedTensor) -> QuantizedTensor:
     if part.block_size is not None or len(part.axis) < max(2, part.ndim):
         return part
     scales = [scale.repeat(len(part), 0) for scale in part._parts[1:]]
-    return made(part._format._replace(axes=part.axis[1:]), [part.codes, *scales])
+    return from_parts(part._format._replace(axes=part.axis[1:]), [part.codes, *scales])

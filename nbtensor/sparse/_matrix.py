@@ -107,6 +107,7 @@ class SparseMatrix:
         """Return the matrix as a dense tensor. The conversion is differentiable."""
         pattern, device = self._checked_pattern("toarray"), self.device
         rows, columns = len(pattern.indptr) - 1, pattern.columns
+        # Each entry's row is the sampled outer product of the row numbers and ones.
         row_indices = sampled_product(
             pattern._replace(transposed=False),
             arange(rows, device=device),
@@ -182,8 +183,8 @@ class SparseMatrix:
             raise ValueError(f"{op}: since it was wrapped, {change}; wrap it again, or wrap a copy")
         return self._pattern
 
-    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """Return the values that a trace depends on. A change forces a new trace, which then raises."""
+    def _guarded(self, attributes: Collection[str], uses_reflection: bool) -> Any:
+        """Return the values that `fuse` must guard. A change by SciPy forces a new trace, which raises."""
         return self._data, *self._pattern, self._shares_data, self._origin and self._origin.change(True)
 
 
@@ -262,13 +263,11 @@ def _as_sparse(matrix: Any, op: str) -> SparseMatrix:
     source = matrix if matrix.format in ("csr", "csc") else matrix.tocsr()
     by_columns = source.format == "csc"
     shape = source.shape[::-1] if by_columns else source.shape
-    made = _from_csr_arrays((source.data, source.indices, source.indptr), shape, op)
+    csr = _from_csr_arrays((source.data, source.indices, source.indptr), shape, op)
     if source is matrix and tracing() is None:  # a trace looks up SciPy's arrays again on each call
-        made._origin, made._shares_data = (
-            SharedMatrix(matrix),
-            np.may_share_memory(made.data._array, matrix.data),
-        )
-    return made.T if by_columns else made
+        csr._origin = SharedMatrix(matrix)
+        csr._shares_data = np.may_share_memory(csr.data._array, matrix.data)
+    return csr.T if by_columns else csr
 
 
 def asarray(

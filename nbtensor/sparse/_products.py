@@ -60,7 +60,9 @@ def _product(
     return out if x.ndim == -axis else dense(out.swapaxes(0, axis))
 
 
-def _sampled(kernels: Any, indices: Array, indptr: Array, x: Array, y: Array, *, axis: int, op: str) -> Array:
+def _sampled_product(
+    kernels: Any, indices: Array, indptr: Array, x: Array, y: Array, *, axis: int, op: str
+) -> Array:
     dense = kernels.elementwise.contiguous
     out = kernels.sparse.sample(
         dense(indices), dense(indptr), _as_matrix(kernels, x, axis), _as_matrix(kernels, y, axis)
@@ -89,7 +91,7 @@ _PRODUCT = Primitive(
 )
 _SAMPLED = Primitive(
     "sparse.sampled_matmul",
-    _sampled,
+    _sampled_product,
     None,
     None,
     lambda g, indices, indptr, y, axis: product(
@@ -102,7 +104,7 @@ _SAMPLED = Primitive(
 )
 
 
-def _promoted(x: Tensor, y: Tensor) -> tuple[DType, Tensor, Tensor]:
+def _promote(x: Tensor, y: Tensor) -> tuple[DType, Tensor, Tensor]:
     """Return the product's dtype, and both operands in the compute dtype. Integers wrap the same in int64."""
     dtype, wide = _dtypes_for(x.dtype, y.dtype)
     return dtype, _cast(x, wide), _cast(y, wide)
@@ -120,7 +122,7 @@ def _cast(x: Tensor, dtype: DType) -> Tensor:
 
 def product(data: Tensor, pattern: SparsityPattern, x: Tensor, axis: int) -> Tensor:
     """Multiply the matrix by each vector of `x` along `axis`."""
-    dtype, data, x = _promoted(data, x)
+    dtype, data, x = _promote(data, x)
     indices, indptr, columns, transposed = pattern
     out = apply(_PRODUCT, data, indices, indptr, x, columns=columns, transposed=transposed, axis=axis)
     return _cast(out, dtype)
@@ -130,5 +132,5 @@ def sampled_product(
     pattern: SparsityPattern, x: Tensor, y: Tensor, axis: int, op: str = "sparse.matmul"
 ) -> Tensor:
     """Return, for each stored entry, the dot product of `x` at its row and `y` at its column."""
-    _, x, y = _promoted(*((y, x) if pattern.transposed else (x, y)))
+    _, x, y = _promote(*((y, x) if pattern.transposed else (x, y)))
     return apply(_SAMPLED, pattern.indices, pattern.indptr, x, y, axis=axis, op=op)

@@ -31,11 +31,11 @@ class FactorizationCache:
         if last is None or last[0][0].dtype != data.dtype or not all(map(np.array_equal, arrays, last[0])):
             data, indices, indptr = copies = [x.copy() for x in arrays]
             require_valid(indices, indptr, len(indptr) - 1, OP)
-            last = self._last = copies, [_factorized(values, indices, indptr) for values in data]
+            last = self._last = copies, [_factorize(values, indices, indptr) for values in data]
         return last[1]
 
 
-def _factorized(data: Array, indices: Array, indptr: Array) -> Any:
+def _factorize(data: Array, indices: Array, indptr: Array) -> Any:
     if not np.isfinite(data).all():
         return None
     size = len(indptr) - 1
@@ -74,8 +74,8 @@ def _solution(
     """Solve on the host. If `stacked`, the leading axes of `data` are batch axes that `b` has too."""
     out, stack = np.full(b.shape, np.nan, b.dtype), data.shape[:-1]
     if out.size:
-        found = factors.of(data.reshape(math.prod(stack), len(indices)), indices, indptr)
-        for place, factor in zip(np.ndindex(stack), found, strict=True):
+        factorizations = factors.of(data.reshape(math.prod(stack), len(indices)), indices, indptr)
+        for place, factor in zip(np.ndindex(stack), factorizations, strict=True):
             if factor is not None:
                 right, target = (x[place].swapaxes(0, axis) for x in (b, out))
                 lines = factor.solve(right.reshape(len(right), -1), "T" if transposed else "N")
@@ -86,6 +86,7 @@ def _solution(
 def _batching(
     flags: Sequence[bool], size: int, stacked: bool = False, **_: Any
 ) -> tuple[Sequence[bool], dict[str, Any]] | None:
+    """The batching rule: the values and the right-hand sides may be batched, but not the pattern."""
     stacked |= flags[0]
     return None if flags[1] or flags[2] else ((stacked, False, False, True), {"stacked": stacked})
 

@@ -156,7 +156,7 @@ def test_plain_tensors_and_pythons_values():
         (lambda: {"w": quantize(WEIGHT, "int8")}, None, ValueError, "'w' is quantized as int8"),
         (lambda: {"w": quantize(WEIGHT[:, :40], "mxfp4")}, None, ValueError, "whole blocks"),
         (lambda: {"w": WEIGHT > 0}, None, ValueError, "'w' is bool"),
-        (lambda: {"step": 3}, None, TypeError, "tensors under strings"),
+        (lambda: {"step": 3}, None, TypeError, "map strings to tensors"),
         (lambda: [WEIGHT], None, TypeError, "must be a dict"),
         (dict, {"general.alignment": 48}, ValueError, "power of two"),
         (dict, {1: 1}, TypeError, "keys"),

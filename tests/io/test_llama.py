@@ -125,7 +125,7 @@ def test_llama_3_gets_a_divisor_for_each_frequency():
         ({"config": {"num_key_value_heads": 4}}, "calls for floats of shape (32, 32)"),
         ({"config": {"tie_word_embeddings": False}}, "'lm_head.weight' is missing"),
         ({"config": {"vocab_size": 4}}, "has the id 4"),
-        ({"weights": WEIGHTS | {"extra": np.ones(1)}}, "'extra' is no tensor of the Llama"),
+        ({"weights": WEIGHTS | {"extra": np.ones(1)}}, "'extra' is not a tensor of the Llama"),
         ({"tokenizer": {"pre_tokenizer": {"type": "Whitespace"}}}, "its pre-tokenizer"),
         ({"tokenizer": {"normalizer": {"type": "NFC"}}}, "normalizer"),
         ({"tokenizer": {"model": {"byte_fallback": True}}}, "SentencePiece"),

@@ -129,7 +129,7 @@ def test_calibration_leaves_all_else_as_it_was(last):
         with nbt.no_grad():
             nn.quantize(model, "q8_0", calibration=[X, last])
     else:
-        with pytest.raises(ValueError, match=r"linear: an input|must be finite"):
+        with pytest.raises(ValueError, match=r"linear: the input|must be finite"):
             nn.quantize(model, "q8_0", calibration=[X, last])
         assert model[0].weight is weight and weight.requires_grad and not model[3].weight.requires_grad
     assert [layer.training for layer in model] == [True, False, True, True] and modes[0] is False

@@ -32,7 +32,7 @@ def test_a_module_dict_holds_only_modules():
     assert "training" not in held
     with pytest.raises(KeyError, match="training"):
         held["training"]
-    with pytest.raises(TypeError, match="ModuleDict: holds modules"):
+    with pytest.raises(TypeError, match="ModuleDict: each item must be a Module"):
         held["f"] = nbt.relu
     for name in ("keys", "a.b", "", 0):
         with pytest.raises(ValueError, match="ModuleDict: the name"):
@@ -44,7 +44,7 @@ def test_inserting_renumbers_a_module_list():
     held = nn.ModuleList([a])
     held.insert(0, b)
     held.insert(-1, c)
-    with pytest.raises(TypeError, match="holds modules"):
+    with pytest.raises(TypeError, match="must be a Module"):
         held.insert(0, None)
     assert list(held.named_children()) == [("0", b), ("1", c), ("2", a)]
 
@@ -57,7 +57,7 @@ def test_a_parameter_list():
     assert [(name, x.shape) for name, x in held.named_parameters()] == [("0", (1,)), ("1", (2,)), ("2", (3,))]
     assert held[0] is first is held[:1][0]
     assert type(held[1:]) is nn.ParameterList
-    with pytest.raises(TypeError, match="ParameterList: holds parameters"):
+    with pytest.raises(TypeError, match="ParameterList: each item must be a Parameter"):
         held.append(nn.ReLU())
 
 

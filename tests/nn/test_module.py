@@ -130,7 +130,7 @@ def test_containers():
     assert_same(layers(X), layers.first(X).relu())
     with pytest.raises(IndexError, match="3 modules"):
         layers[3]
-    with pytest.raises(TypeError, match="holds modules"):
+    with pytest.raises(TypeError, match="must be a Module"):
         nn.Sequential([nn.ReLU()])
 
 

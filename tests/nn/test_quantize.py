@@ -94,7 +94,7 @@ def test_an_override_amends_the_options_unless_it_names_a_scheme():
     ("options", "message"),
     [
         ({"scheme": "q3"}, "unknown scheme 'q3'"),
-        ({"scheme": 4}, "a scheme is a name"),
+        ({"scheme": 4}, "a scheme must be a name"),
         ({"scheme": []}, "is empty"),
         ({"block_size": 8}, "blocks of 32"),
         ({"clip": 2}, "clip must be"),
@@ -117,7 +117,7 @@ def test_an_error_leaves_the_module_as_it_was(options, message):
 
 def test_a_width_that_does_not_fit_stays_float_and_says_so():
     model = nn.Sequential(nn.Linear(32, 10), nn.Linear(10, 2))
-    with pytest.warns(nbt.NbtensorWarning, match="'1.weight', of a width that is not whole blocks of q8_0"):
+    with pytest.warns(nbt.NbtensorWarning, match="'1.weight', whose rows are not whole blocks of q8_0"):
         assert schemes(nn.quantize(model, "q8_0")) == ["q8_0", None]
     with pytest.raises(ValueError, match="no layer can be quantized"):
         nn.quantize(model[1], "q8_0")

@@ -138,7 +138,7 @@ def test_one_factorization_serves_several_schemes(monkeypatch):
     w, x = nbt.asarray(normal(8, 64)), np.float64(inputs(90, 64))
     gram = _compensation.Gram(nbt.asarray(x.T @ x))
     for name, expected in [(name, quant.quantize(w, name, calibration=x)) for name in ("q4_0", "q5_0")]:
-        q = _compensation.compensated(w, gram, Format.of(name, w.shape, -1, None, False, "quantize"))
+        q = _compensation.quantize_gptq(w, gram, Format.of(name, w.shape, -1, None, False, "quantize"))
         assert_same(q.codes, expected.codes.numpy())
         monkeypatch.setattr(np.linalg, "cholesky", None)
 

@@ -53,7 +53,7 @@ def test_tensors_with_one_scale_each_join_with_one_for_each_row():
 def test_what_would_change_a_value_is_refused():
     with pytest.raises(ValueError, match="different scales"):
         quant.concat([quant.quantize(X * factor, "int8", 0) for factor in (1, 2)])
-    with pytest.raises(ValueError, match="differ only in number"):
+    with pytest.raises(ValueError, match="differ only in their number of rows"):
         quant.concat([quant.quantize(X, name) for name in ("int8", "int4")])
     q = quant.quantize(X, "int4")
     for key in ((0, 1), None, np.ones((6, 4), bool), 6):

@@ -20,14 +20,14 @@ Sizes: TypeAlias = int | Sequence[int]
 LossReduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
-def floats(op: str, *values: Any, widen: bool = True) -> tuple[list[Any], DType]:
+def as_floats(op: str, *values: Any, widen: bool = True) -> tuple[list[Any], DType]:
     """Convert the values to tensors of the compute dtype, and return them with the result's float dtype.
 
     None stays None. With `widen`, half precision is computed in float32.
     """
     if (dtype := common_float_dtype(values)) is not None:
         return [*values], dtype
-    tensors, dtype = uncast_floats(op, *values)
+    tensors, dtype = as_uncast_floats(op, *values)
     working = dtypes.computed(dtype) if widen else dtype
     return [None if x is None else as_type(x, working) for x in tensors], dtype
 
@@ -43,7 +43,7 @@ def common_float_dtype(values: Sequence[Any]) -> DType | None:
     return dtype if dtype is float32 or dtype is float64 else None
 
 
-def uncast_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
+def as_uncast_floats(op: str, *values: Any) -> tuple[list[Any], DType]:
     """Convert the values to tensors without casting them, and return them with the result's float dtype."""
     device = device_of(values)
     tensors = [None if value is None else as_tensor(value, op, device) for value in values]
@@ -59,7 +59,7 @@ def as_type(x: Tensor, dtype: DType) -> Tensor:
     return x if x._array.dtype == dtype else x.astype(dtype)
 
 
-def sizes(value: Any, count: int, what: str, op: str, minimum: int = 1) -> Shape:
+def as_sizes(value: Any, count: int, what: str, op: str, minimum: int = 1) -> Shape:
     """Validate an integer or a sequence of them, and return one integer for each of `count` axes."""
     if type(value) is int and value >= minimum:
         return (value,) * count
@@ -70,7 +70,7 @@ def sizes(value: Any, count: int, what: str, op: str, minimum: int = 1) -> Shape
     return given * (count // len(given))
 
 
-def fraction(value: Any, what: str, op: str) -> float:
+def as_fraction(value: Any, what: str, op: str) -> float:
     if not (isinstance(value, (float, numbers.Real)) and 0 <= float(value) <= 1):
         raise ValueError(f"{op}: {what} must be from 0 to 1, not {value!r}")
     return float(value)
@@ -110,7 +110,7 @@ def maybe_inplace(result: Tensor, x: Any, inplace: bool) -> Tensor:
     return x._store(result, "inplace")
 
 
-def reduced(losses: Tensor, reduction: str, dtype: DType, op: str) -> Tensor:
+def reduce_losses(losses: Tensor, reduction: str, dtype: DType, op: str) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     return as_type(losses if reduction == "none" else getattr(losses, reduction)(), dtype)

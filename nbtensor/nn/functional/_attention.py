@@ -15,7 +15,7 @@ from nbtensor._core.tracing import tracing
 from nbtensor._kernels.scalar.attention import AttentionOptions
 from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import as_type, floats, fraction
+from nbtensor.nn.functional._arguments import as_floats, as_fraction, as_type
 from nbtensor.nn.functional._blocked_attention import ATTENTION, unfused_attention
 from nbtensor.nn.functional._dropout import new_seed
 
@@ -83,7 +83,7 @@ def scaled_dot_product_attention(
             f"({lead}, keys, features) and ({lead}, keys, any), not {q.shape}, {k.shape} and {v.shape}"
         )
     if enable_gqa:
-        k, v = _grouped(q, k, v)
+        k, v = _match_kv_heads(q, k, v)
     if scale is None:
         scale = 1 / math.sqrt(max(1, q.shape[-1]))
     elif not isinstance(scale, numbers.Real):
@@ -94,7 +94,7 @@ def scaled_dot_product_attention(
     inputs = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (q, k, v)]
     if attn_mask is not None:
         inputs.append(_mask(attn_mask, q, scores))
-    if dropout := fraction(dropout_p, "dropout_p", _OP):
+    if dropout := as_fraction(dropout_p, "dropout_p", _OP):
         inputs.append(new_seed(q.device))
     settings = AttentionOptions(float(scale), bool(is_causal), dropout, scores, _axis_of_queries(q))
     if q.size and k.size and v.size:
@@ -113,11 +113,11 @@ def _operands(*given: Any) -> tuple[Tensor, Tensor, Tensor, DType]:
     if dtypes.is_half(k.dtype) and k.dtype == v.dtype and q.dtype in (k.dtype, dtypes.float32):
         common_device([q, k, v], _OP)
         return as_type(q, dtypes.float32), k, v, q.dtype
-    (q, k, v), dtype = floats(_OP, q, k, v)
+    (q, k, v), dtype = as_floats(_OP, q, k, v)
     return q, k, v, dtype
 
 
-def _grouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _match_kv_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Repeat the heads of `k` and `v` until their counts agree, since the kernels take one group size."""
     heads = k.shape[-3], v.shape[-3]
     if any(not count or q.shape[-3] % count for count in heads):

@@ -1,7 +1,8 @@
 """Attention and its gradient as primitives, whose blockwise kernels never materialize the scores.
 
 Queries, keys and values have the same rank. The `extras` are the mask, if any, and then the dropout seed, if
-any. Other derivatives come from `unfused_attention`, which does materialize the scores.
+any. The kernels give the first derivatives for the queries, keys and values. A mask's gradient and higher
+orders come from `unfused_attention`, which does materialize the scores.
 """
 
 from __future__ import annotations
@@ -78,8 +79,8 @@ def _rule(
         return _vjp_at(
             functools.partial(unfused_attention, settings=settings), [q, k, v, *extras], positions, g
         )
-    found = apply_several(_GRADIENT, q, k, v, g, attended, sums, *extras, settings=settings)
-    return [found[position] for position in positions]
+    gradients = apply_several(_GRADIENT, q, k, v, g, attended, sums, *extras, settings=settings)
+    return [gradients[position] for position in positions]
 
 
 def _second_order_rule(

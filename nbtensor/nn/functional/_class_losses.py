@@ -27,12 +27,12 @@ from nbtensor._ops.softmax import log_softmax, logsumexp_terms, maximum_and_log_
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import (
     LossReduction,
+    as_floats,
+    as_fraction,
     as_type,
     common_float_dtype,
-    floats,
-    fraction,
     known_in_range,
-    reduced,
+    reduce_losses,
     require_shape,
 )
 
@@ -62,8 +62,8 @@ def _nll_rule(g: Tensor, x: Tensor, labels: Tensor, maxima: Tensor, logs: Tensor
     return evaluated(program, x, g, maxima, as_type(logs, x.dtype), classes, labels)
 
 
-# The negative `log_softmax` at the labels. The last two inputs need no gradient, and have size 1 along the
-# class axis.
+# The negative `log_softmax` at the labels. Its inputs are the logits, the logits at the labels, and the
+# labels. The last two need no gradient, and have size 1 along the class axis.
 _NEGATIVE_LOG_LIKELIHOOD = Primitive(
     "cross_entropy",
     _negative_log_likelihood,
@@ -87,7 +87,7 @@ def _summed_loss_rule(g: Tensor, x: Tensor, parts: Tensor, kept: Tensor, divisor
 
 
 # The fast path on the CPU, as one op: the summed loss of a matrix of logits, with no weights or ignored
-# labels.
+# labels. It saves the terms of each row's logsumexp as `parts`, and a copy of the labels as `kept`.
 _SUMMED_LOSS = Primitive(
     "cross_entropy", _summed_loss, _summed_loss_rule, results=("total", "parts", "kept"), auxiliary=True
 )
@@ -140,7 +140,7 @@ def cross_entropy(
     Tensor([6.93147181e-01, 1.00000000e+03])
     """
     op = "cross_entropy"
-    smoothing = fraction(label_smoothing, "label_smoothing", op)
+    smoothing = as_fraction(label_smoothing, "label_smoothing", op)
     if (
         weight is None
         and not smoothing
@@ -154,20 +154,20 @@ def cross_entropy(
     x, weights = samples.x, samples.class_weights
     if dtypes.is_float(samples.target.dtype) and samples.target.shape == x.shape:
         probabilities = as_type(samples.target, x.dtype) * (1 - smoothing) + smoothing / x.shape[1]
-        return samples.reduced(-chain(probabilities * weights, log_softmax(x, 1)).sum(1))
+        return samples.reduce(-chain(probabilities * weights, log_softmax(x, 1)).sum(1))
     labels, sample_weights = samples.labels_and_weights(ignore_index)
     if x.size:
         losses = apply_several(_NEGATIVE_LOG_LIKELIHOOD, x, gather_along(x.detach(), labels, 1), labels)[0]
         if sample_weights is None and not smoothing and reduction != "none":
-            return samples.reduced(losses)  # which also removes the class axis of size 1
+            return samples.reduce(losses)  # which also removes the class axis of size 1
         losses = losses[:, 0]
     else:
         losses = x.sum(1)
-    losses = _weighted(losses, sample_weights)
+    losses = _apply_weights(losses, sample_weights)
     if smoothing:
         uniform_loss = -chain(weights, log_softmax(x, 1)).mean(1) * smoothing
         losses = losses * (1 - smoothing) + where(samples.target == ignore_index, 0, uniform_loss)
-    return samples.reduced(losses, sample_weights)
+    return samples.reduce(losses, sample_weights)
 
 
 def nll_loss(
@@ -191,10 +191,10 @@ def nll_loss(
     samples = _Samples("nll_loss", input, target, weight, reduction)
     labels, sample_weights = samples.labels_and_weights(ignore_index)
     losses = -gather_along(samples.x, labels, 1)[:, 0]
-    return samples.reduced(_weighted(losses, sample_weights), sample_weights)
+    return samples.reduce(_apply_weights(losses, sample_weights), sample_weights)
 
 
-def _weighted(losses: Tensor, sample_weights: Tensor | None) -> Tensor:
+def _apply_weights(losses: Tensor, sample_weights: Tensor | None) -> Tensor:
     return losses if sample_weights is None else where(sample_weights == 0, 0, losses) * sample_weights
 
 
@@ -202,7 +202,7 @@ class _Samples:
     """The validated arguments of a classification loss. An unbatched sample becomes a batch of one."""
 
     def __init__(self, op: str, input: Any, target: Any, weight: Any, reduction: str) -> None:
-        (x,), self.dtype = floats(op, as_tensor(input, op, device_of((target, weight))))
+        (x,), self.dtype = as_floats(op, as_tensor(input, op, device_of((target, weight))))
         self.op, self.reduction, self.is_unbatched = op, reduction, x.ndim == 1
         target = as_tensor(target, op, x.device)
         self.x, self.target = (x[None], target[None]) if self.is_unbatched else (x, target)
@@ -214,7 +214,7 @@ class _Samples:
         self.class_weights = 1.0 if self.weight is None else self.weight.reshape(-1, *[1] * (x.ndim - 2))
 
     def labels_and_weights(self, ignore_index: int) -> tuple[Tensor, Tensor | None]:
-        """Return the validated labels with a class axis, and each one's weight, or None if all weigh 1."""
+        """Return the validated labels with a class axis, and each one's weight, or None if all are 1."""
         x, op = self.x, self.op
         if self.target.size and self.target.dtype.kind not in "iu":
             raise TypeError(
@@ -226,10 +226,10 @@ class _Samples:
                 f"not {self.target.shape}"
             )
         given = as_type(self.target, int64)
-        plain = self.weight is None and given.size and not 0 <= ignore_index < x.shape[1]
+        may_be_unweighted = self.weight is None and given.size and not 0 <= ignore_index < x.shape[1]
         # As unsigned integers, negative labels are the greatest.
         if (
-            plain
+            may_be_unweighted
             and tracing() is None
             and wrap(given._array.view(uint64), x.device).max().item() < x.shape[1]
         ):
@@ -247,7 +247,7 @@ class _Samples:
             return labels[:, None], counted.astype(x.dtype)
         return labels[:, None], self.weight[labels] * counted
 
-    def reduced(self, losses: Tensor, sample_weights: Tensor | None = None) -> Tensor:
+    def reduce(self, losses: Tensor, sample_weights: Tensor | None = None) -> Tensor:
         if self.reduction == "mean" and sample_weights is not None:
             return as_type(losses.sum() / sample_weights.sum(), self.dtype)
-        return reduced(losses[0] if self.is_unbatched else losses, self.reduction, self.dtype, self.op)
+        return reduce_losses(losses[0] if self.is_unbatched else losses, self.reduction, self.dtype, self.op)

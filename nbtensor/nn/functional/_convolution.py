@@ -15,13 +15,20 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, require_shape, sizes
+from nbtensor.nn.functional._arguments import (
+    Sizes,
+    as_floats,
+    as_sizes,
+    as_type,
+    require_images,
+    require_shape,
+)
 
 Padding: TypeAlias = Sizes | Literal["valid", "same"]
-Windows: TypeAlias = tuple[SlidingWindow, SlidingWindow]
+WindowPair: TypeAlias = tuple[SlidingWindow, SlidingWindow]
 
 
-def _grouped(weight: Array, groups: int) -> Array:
+def _split_groups(weight: Array, groups: int) -> Array:
     return weight.reshape((groups, len(weight) // groups, *weight.shape[1:]))
 
 
@@ -31,36 +38,46 @@ def _fill_with_bias(kernels: Any, out: Array, *bias: Array) -> Array:
 
 
 def _forward(
-    kernels: Any, x: Array, weight: Array, *bias: Array, windows: Windows, groups: int, shape: Shape
+    kernels: Any, x: Array, weight: Array, *bias: Array, windows: WindowPair, groups: int, shape: Shape
 ) -> Array:
     out = targets.empty(shape, x.dtype, x.device)
     if out.size and x.size:
-        kernels.convolution.correlate(x, _grouped(weight, groups), bias[0] if bias else None, windows, out)
+        kernels.convolution.correlate(
+            x, _split_groups(weight, groups), bias[0] if bias else None, windows, out
+        )
         return out
     return _fill_with_bias(kernels, out, *bias)
 
 
 def _input_gradient(
-    kernels: Any, cotangent: Array, weight: Array, *bias: Array, windows: Windows, groups: int, shape: Shape
+    kernels: Any,
+    cotangent: Array,
+    weight: Array,
+    *bias: Array,
+    windows: WindowPair,
+    groups: int,
+    shape: Shape,
 ) -> Array:
     out = targets.empty(shape, cotangent.dtype, cotangent.device)
     if not (out.size and cotangent.size):
         return _fill_with_bias(kernels, out, *bias)
     kernels.convolution.correlate_transposed(
-        cotangent, _grouped(weight, groups), bias[0] if bias else None, windows, out
+        cotangent, _split_groups(weight, groups), bias[0] if bias else None, windows, out
     )
     return out
 
 
 def _weight_gradient(
-    kernels: Any, x: Array, cotangent: Array, *, windows: Windows, groups: int, shape: Shape
+    kernels: Any, x: Array, cotangent: Array, *, windows: WindowPair, groups: int, shape: Shape
 ) -> Array:
     if not (x.size and cotangent.size):
         return _fill_with_bias(kernels, targets.empty(shape, x.dtype, x.device))
     return kernels.convolution.weight_gradient(x, cotangent, windows, groups).reshape(shape)
 
 
-def _apply(primitive: Primitive, a: Tensor, b: Tensor, windows: Windows, groups: int, shape: Shape) -> Tensor:
+def _apply(
+    primitive: Primitive, a: Tensor, b: Tensor, windows: WindowPair, groups: int, shape: Shape
+) -> Tensor:
     return apply(primitive, a, b, windows=windows, groups=groups, shape=shape)
 
 
@@ -162,7 +179,7 @@ def pad_widths(
 ) -> list[tuple[int, int]]:
     """Return the padding before and after each spatial axis."""
     if not isinstance(padding, str):
-        return [(size, size) for size in sizes(padding, len(kernel), "padding", op, 0)]
+        return [(size, size) for size in as_sizes(padding, len(kernel), "padding", op, 0)]
     if padding not in ("valid", "same") or (padding == "same" and max(stride) > 1):
         raise ValueError(
             f"{op}: padding must be integers, 'valid', or 'same' with a stride of 1, not {padding!r}"
@@ -184,7 +201,7 @@ def _convolve(
     groups: int,
 ) -> Tensor:
     op = f"conv{axes}d"
-    (x, weight, bias), dtype = floats(op, input, weight, bias)
+    (x, weight, bias), dtype = as_floats(op, input, weight, bias)
     require_images(x, axes, op)
     groups = shape_checks.as_int(groups, "groups", op)
     channels, kernel = x.shape[-axes - 1], weight.shape[2:]
@@ -201,7 +218,7 @@ def _convolve(
             "sizes, and groups must divide out_channels"
         )
     require_shape(bias, weight.shape[:1], "the bias", op)
-    strides, dilations = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
+    strides, dilations = as_sizes(stride, axes, "stride", op), as_sizes(dilation, axes, "dilation", op)
     windows, output_sizes = [], []
     for k, (before, after) in enumerate(pad_widths(padding, kernel, strides, dilations, op)):
         windows.append(SlidingWindow(kernel[k], strides[k], dilations[k], -before))

@@ -15,10 +15,11 @@ from nbtensor._core.state import TensorLike, wrap
 from nbtensor._kernels.scalar.program import Program, named
 from nbtensor._tensor import Tensor
 from nbtensor.nn._random import generator
-from nbtensor.nn.functional._arguments import floats, fraction, maybe_inplace
+from nbtensor.nn.functional._arguments import as_floats, as_fraction, maybe_inplace
 
-# An element's index is a row's start plus an offset in the row, so two short tables replace one long one.
-ROW = 1 << 10
+# The input is viewed as rows of this length. An element's index is its row's start plus an offset in the row,
+# so two short tables of indices replace one as long as the input.
+ROW_LENGTH = 1 << 10
 
 
 def _dropout_program(dtype: dtypes.DType, p: float) -> tuple[Program, Array, Array]:
@@ -29,7 +30,7 @@ def _dropout_program(dtype: dtypes.DType, p: float) -> tuple[Program, Array, Arr
     return program, np.array(round(p * 2**32)), np.array(1 / (1 - p) if p < 1 else 0, number)
 
 
-def _traced(trace: Any, x: Tensor, key: Tensor, *, p: float) -> Tensor:
+def _traced_dropout(trace: Any, x: Tensor, key: Tensor, *, p: float) -> Tensor:
     program, threshold, scale = _dropout_program(x.dtype, p)
     start, indices, *last = (
         wrap(a, x.device) for a in (np.array(0), trace.iota(x.shape, x.device), threshold, scale)
@@ -41,10 +42,10 @@ def _forward(kernels: Any, x: Array, key: Array, *, p: float) -> Array:
     program, *constants = _dropout_program(x.dtype, p)
     out = targets.empty(x.shape, x.dtype, x.device)
     source, target = kernels.elementwise.contiguous(x).reshape(-1), out.reshape(-1)
-    whole = x.size - x.size % ROW
-    for first, stop, length in ((0, whole, ROW), (whole, x.size, x.size - whole)):
+    whole = x.size - x.size % ROW_LENGTH
+    for first, stop, length in ((0, whole, ROW_LENGTH), (whole, x.size, x.size - whole)):
         if first < stop:
-            starts = targets.placed(np.arange(first, stop, ROW)[:, None], x.device)
+            starts = targets.placed(np.arange(first, stop, ROW_LENGTH)[:, None], x.device)
             steps = targets.arange(length, x.device)
             values, results = (a[first:stop].reshape((-1, length)) for a in (source, target))
             kernels.elementwise.evaluate(program, [values, starts, steps, key, *constants], results)
@@ -52,7 +53,11 @@ def _forward(kernels: Any, x: Array, key: Array, *, p: float) -> Array:
 
 
 _DROPOUT: Primitive = Primitive(
-    "dropout", _forward, lambda g, key, p: apply(_DROPOUT, g, key, p=p), shape=like_first, lowering=_traced
+    "dropout",
+    _forward,
+    lambda g, key, p: apply(_DROPOUT, g, key, p=p),
+    shape=like_first,
+    lowering=_traced_dropout,
 )
 
 
@@ -76,8 +81,8 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True, inplace: b
     >>> nbt.nn.functional.dropout(nbt.ones(6))
     Tensor([0., 2., 0., 2., 0., 0.])
     """
-    (x,), _ = floats("dropout", input, widen=False)
-    p = fraction(p, "p", "dropout")
+    (x,), _ = as_floats("dropout", input, widen=False)
+    p = as_fraction(p, "p", "dropout")
     if not training or not p:
         return x
     return maybe_inplace(seeded_dropout(x, new_seed(x.device), p), input, inplace)

@@ -14,7 +14,7 @@ from nbtensor._ops.exponential import exp, log, log1p, sigmoid, softplus
 from nbtensor._ops.selection import maximum
 from nbtensor._ops.signatures import real_floating
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import LossReduction, as_type, floats, reduced
+from nbtensor.nn.functional._arguments import LossReduction, as_floats, as_type, reduce_losses
 
 _SQUARED_ERROR = Elementwise(
     "mse_loss",
@@ -37,8 +37,8 @@ def mse_loss(input: TensorLike, target: TensorLike, *, reduction: LossReduction 
     >>> nbt.nn.functional.mse_loss([1.0, 2.0], [1.0, 5.0])
     Tensor(4.5)
     """
-    x, y, dtype = _pair("mse_loss", input, target)
-    return reduced(_SQUARED_ERROR.binary(x, y), reduction, dtype, "mse_loss")
+    x, y, dtype = _input_and_target("mse_loss", input, target)
+    return reduce_losses(_SQUARED_ERROR.binary(x, y), reduction, dtype, "mse_loss")
 
 
 MIN_LOG, MIN_VARIANCE = -100, 1e-12  # PyTorch's clamps, which keep the loss and its gradient finite
@@ -72,12 +72,12 @@ def binary_cross_entropy(
     Tensor([  0.69314718, 100.        ])
     """
     op = "binary_cross_entropy"
-    x, y, dtype = _pair(op, input, target)
+    x, y, dtype = _input_and_target(op, input, target)
     for name, part in (("input", x), ("target", y)):
         if part.size:
             message = f"{op}: the {name} must be from 0 to 1; for logits, use {op}_with_logits"
             check(~((part.detach().min() >= 0) & (part.detach().max() <= 1)), raiser(ValueError, message))
-    return reduced(_weighted(_BCE.binary(x, y), weight, op), reduction, dtype, op)
+    return reduce_losses(_apply_weight(_BCE.binary(x, y), weight, op), reduction, dtype, op)
 
 
 _BCE_WITH_LOGITS = Elementwise(
@@ -112,9 +112,9 @@ def binary_cross_entropy_with_logits(
     Tensor([6.93147181e-01, 1.00000000e+03])
     """
     op = "binary_cross_entropy_with_logits"
-    x, y, dtype = _pair(op, input, target)
+    x, y, dtype = _input_and_target(op, input, target)
     losses = _BCE_WITH_LOGITS(x, y, 1 if pos_weight is None else _factor(pos_weight, x, op))
-    return reduced(_weighted(losses, weight, op), reduction, dtype, op)
+    return reduce_losses(_apply_weight(losses, weight, op), reduction, dtype, op)
 
 
 _DIVERGENCE = Elementwise(
@@ -161,18 +161,18 @@ def kl_div(
     Tensor(0.69314718)
     """
     op = "kl_div"
-    x, y, dtype = _pair(op, input, target)
+    x, y, dtype = _input_and_target(op, input, target)
     if reduction not in ("batchmean", "mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be 'batchmean', 'mean', 'sum' or 'none', not {reduction!r}")
     losses = (_LOG_DIVERGENCE if log_target else _DIVERGENCE).binary(x, y)
     if reduction == "batchmean":
         return as_type(losses.sum() / (len(x) if x.ndim else 1), dtype)
-    return reduced(losses, reduction, dtype, op)
+    return reduce_losses(losses, reduction, dtype, op)
 
 
-def _pair(op: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
+def _input_and_target(op: str, input: Any, target: Any) -> tuple[Tensor, Tensor, DType]:
     """Return the input and the target in the input's compute dtype, and the result's dtype."""
-    (x,), dtype = floats(op, as_tensor(input, op, device_of([target])))
+    (x,), dtype = as_floats(op, as_tensor(input, op, device_of([target])))
     y = as_tensor(target, op, x.device)
     dtypes.require_real(y.dtype, op)
     if y._array.shape != x._array.shape:
@@ -190,5 +190,5 @@ def _factor(weight: Any, x: Tensor, op: str) -> Tensor:
     return factor
 
 
-def _weighted(losses: Tensor, weight: Any, op: str) -> Tensor:
+def _apply_weight(losses: Tensor, weight: Any, op: str) -> Tensor:
     return losses if weight is None else chain(_factor(weight, losses, op), losses)

@@ -13,8 +13,8 @@ from nbtensor._base.dtypes import Array
 class Band(NamedTuple):
     """A banded matrix, with one run of nonzero weights per row, in the form that `resample` kernels take."""
 
-    spans: Array
-    weights: Array
+    spans: Array  # two rows: each run's first column, and its length
+    weights: Array  # one column for each run
 
 
 @functools.lru_cache(maxsize=32)
@@ -25,7 +25,7 @@ def bands(
     if mode == "area":
         sources, weights = _area_taps(length, count)
     elif mode.startswith("nearest"):
-        sources, weights = nearest(mode, length, count, step)[:, None], np.ones((count, 1))
+        sources, weights = nearest_indices(mode, length, count, step)[:, None], np.ones((count, 1))
     elif antialias:
         sources, weights = _antialiased_taps(mode, length, count, step)
     else:
@@ -35,7 +35,7 @@ def bands(
     return _band(outputs, sources, weights, count), _band(sources, outputs, weights, length)
 
 
-def nearest(mode: str, length: int, count: int, step: float) -> Array:
+def nearest_indices(mode: str, length: int, count: int, step: float) -> Array:
     """Return the input index of each output. Ties follow PyTorch's float32 rounding."""
     offset = 0.5 if mode == "nearest-exact" else 0.0
     positions = (np.arange(count) + offset) * np.float32(step)

@@ -16,19 +16,15 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._ops.index import take
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, as_type, floats, sizes
-from nbtensor.nn.functional._filters import Band, bands, nearest
+from nbtensor.nn.functional._arguments import Sizes, as_floats, as_sizes, as_type
+from nbtensor.nn.functional._filters import Band, bands, nearest_indices
 
 Factors: TypeAlias = float | Sequence[float]
 
 OP = "interpolate"
-ANY_RANK_MODES = ("nearest", "nearest-exact", "area")  # the modes for any number of axes
-MODE_RANKS = {
-    "linear": 1,
-    "bilinear": 2,
-    "bicubic": 2,
-    "trilinear": 3,
-}  # the number of axes for each other mode
+# The modes for any number of spatial axes, and the number that each other mode needs.
+ANY_RANK_MODES = ("nearest", "nearest-exact", "area")
+MODE_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
 
 def _output_shape(x: Array, *, axis: int, band: Band, **_: Any) -> tuple[Shape, dtypes.DType]:
@@ -96,9 +92,9 @@ def interpolate(
         steps = [1.0 if n == m else step for n, m, step in zip(lengths, counts, steps, strict=True)]
     if mode.startswith("nearest") and not dtypes.is_float(x.dtype):
         for axis, line in enumerate(zip(lengths, counts, steps, strict=True), 2):
-            x = take(x, nearest(mode, *line), axis=axis)
+            x = take(x, nearest_indices(mode, *line), axis=axis)
         return x
-    (x,), dtype = floats(OP, x)
+    (x,), dtype = as_floats(OP, x)
     # The last axis costs the most per element, so it is resized when the tensor is smallest.
     shrinking = [k for k in range(len(counts)) if counts[k] < lengths[k]]
     growing = [
@@ -147,5 +143,5 @@ def _sizes_and_steps(x: Tensor, size: Any, scale: Any, recompute: bool | None) -
     elif recompute:
         raise ValueError(f"{OP}: recompute_scale_factor needs scale_factor, not size")
     else:
-        counts = sizes(size, len(lengths), "size", OP)
+        counts = as_sizes(size, len(lengths), "size", OP)
     return counts, [length / count for length, count in zip(lengths, counts, strict=True)]

@@ -19,10 +19,10 @@ from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import (
     as_type,
+    as_uncast_floats,
     common_float_dtype,
     known_in_range,
     require_shape,
-    uncast_floats,
 )
 from nbtensor.quant import QuantizedTensor
 
@@ -66,8 +66,8 @@ _OUTER_SUM: Primitive = Primitive(
     lambda g, y: _inputs_gradient(y, g),
 )
 
-# A half-precision weight that is widened acts as a converted copy, so a later write cannot affect the
-# gradient.
+# `_WIDENING_LINEAR` takes a half-precision weight with a wider input. It behaves as if the weight had been
+# cast to a copy, so a later write to the weight does not affect the gradient.
 _LINEAR: Primitive
 _LINEAR, _WIDENING_LINEAR = (
     Primitive(
@@ -98,27 +98,28 @@ def linear(input: TensorLike, weight: TensorLike | QuantizedTensor, bias: Tensor
     if isinstance(weight, QuantizedTensor):
         return quant.linear(input, weight, bias)
     values: Any = input, weight, bias
-    (x, matrix, shift), primitive = (
-        (values, _LINEAR) if common_float_dtype(values) is not None else _converted(*values)
-    )
-    shape, sizes = x._array.shape, matrix._array.shape
-    if len(sizes) != 2 or shape[-1:] != sizes[1:]:
+    primitive = _LINEAR
+    if common_float_dtype(values) is None:
+        values, primitive = _cast_operands(*values)
+    x, matrix, shift = values
+    shape, weight_shape = x._array.shape, matrix._array.shape
+    if len(weight_shape) != 2 or shape[-1:] != weight_shape[1:]:
         raise ValueError(
             "linear: the input and the weight must have shapes (..., in_features) and "
-            f"(out_features, in_features), not {shape} and {sizes}"
+            f"(out_features, in_features), not {shape} and {weight_shape}"
         )
     rows = x if len(shape) > 1 else x[None]
     if shift is None:
         out = apply(primitive, rows, matrix)
     else:
-        require_shape(shift, sizes[:1], "the bias", "linear")
+        require_shape(shift, weight_shape[:1], "the bias", "linear")
         out = apply(primitive, rows, matrix, shift)
-    return out if len(shape) > 1 else out.reshape(sizes[0])
+    return out if len(shape) > 1 else out.reshape(weight_shape[0])
 
 
-def _converted(input: Any, weight: Any, bias: Any) -> tuple[list[Any], Primitive]:
+def _cast_operands(input: Any, weight: Any, bias: Any) -> tuple[list[Any], Primitive]:
     """Cast the operands to one dtype, except a half-precision weight, which the kernel widens in blocks."""
-    (x, matrix, shift), dtype = uncast_floats("linear", input, weight, bias)
+    (x, matrix, shift), dtype = as_uncast_floats("linear", input, weight, bias)
     matrix = matrix if dtypes.is_half(matrix.dtype) else as_type(matrix, dtype)
     operands = [as_type(x, dtype), matrix, None if shift is None else as_type(shift, dtype)]
     return operands, _LINEAR if matrix.dtype == dtype else _WIDENING_LINEAR

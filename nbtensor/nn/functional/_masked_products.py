@@ -1,6 +1,6 @@
 """The two matrix products of masked attention, which keep NaN and infinity behind the mask from leaking.
 
-A masked key has a weight of 0 and its score a gradient of 0, but a plain product makes ``0 * nan`` NaN.
+A masked key has a weight of 0, and its score has a gradient of 0, but in a plain product ``0 * nan`` is NaN.
 These are to `matmul` what `chain` is to `multiply`. Their operands are stacks of matrices of one float dtype.
 """
 
@@ -13,7 +13,7 @@ from nbtensor._tensor import Tensor
 
 
 def scores_of(query: Tensor, key: Tensor) -> Tensor:
-    """Return ``query @ key.mT``. A score with a zero cotangent passes on zero, even if its inputs are NaN."""
+    """Return ``query @ key.mT``. A score whose cotangent is zero adds nothing to a gradient, even NaN."""
     return apply(_SCORES, query, key.mT)
 
 

@@ -28,7 +28,7 @@ from nbtensor._ops.arithmetic import rsqrt
 from nbtensor._ops.creation import full
 from nbtensor._ops.data_types import finfo
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, as_type, floats, fraction, require_shape
+from nbtensor.nn.functional._arguments import Sizes, as_floats, as_fraction, as_type, require_shape
 
 # A default weight or bias of up to this many elements is cached, which saves an allocation per call.
 MAX_CACHED_SIZE = 1 << 14
@@ -89,16 +89,17 @@ def _trace_stages(trace: Any, recipe: Recipe, operands: list[Tensor], axes: Shap
 def _traced_normalize(trace: Any, x: Tensor, *affine: Tensor, axes: Shape, eps: float, centred: bool) -> Any:
     if trace.is_large(x):
         return None
-    found = _trace_stages(
+    stages = _trace_stages(
         trace, recipes.forward(x.dtype, centred), [x, *affine, as_tensor(eps, "norm", x.device)], axes
     )
-    return found[-1], found[recipes.MEAN], found[recipes.VARIANCE]
+    return stages[-1], stages[recipes.MEAN], stages[recipes.VARIANCE]
 
 
 def _rule(
     g: Tensor, x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor,
     axes: Shape, eps: float, centred: bool, positions: tuple[int, ...],
 ) -> list[Tensor]:  # fmt: skip
+    """Return the gradients by differentiable ops for higher orders, else by traced stages or by a kernel."""
     if is_recording() or not x._array.size:
         deviation = x - x.mean(axes, keepdims=True) if centred else x
         inverse_std = rsqrt((deviation * deviation).mean(axes, keepdims=True) + eps)
@@ -109,27 +110,27 @@ def _rule(
         return [(for_x, g * normalized, g)[position] for position in positions]
     if (trace := tracing_with(x, g, weight, mean, variance)) is not None:
         operands = [x, g, weight, as_tensor(eps, "norm", x.device), mean, variance]
-        found = _trace_stages(trace, recipes.backward(x.dtype, centred, True), operands, axes)
+        stages = _trace_stages(trace, recipes.backward(x.dtype, centred, True), operands, axes)
         broadcast_axes = _broadcast_axes(x._array, weight._array)
         for_weight = trace.fold(
-            recipes.weight_gradient(x.dtype), [x, mean, found[recipes.INVERSE], g], broadcast_axes
+            recipes.weight_gradient(x.dtype), [x, mean, stages[recipes.INVERSE], g], broadcast_axes
         )
-        return [(found[-1], for_weight, g)[position] for position in positions]
+        return [(stages[-1], for_weight, g)[position] for position in positions]
     kernels = kernels_for(x._device)
     sizes = x._array.shape, weight._array.shape, weight._array.shape
     given = x._array, g._array, weight._array, mean._array, variance._array
     arrays = [*map(kernels.elementwise.contiguous, given)]
     if len(sizes[1]) == 1:
         arrays, axes = _as_rows(arrays), (1,)
-    found = kernels.standardize.gradients(*arrays[:3], arrays[3:], axes, eps, centred)
-    if len(found) == 1 and 1 in positions:
+    gradients = kernels.standardize.gradients(*arrays[:3], arrays[3:], axes, eps, centred)
+    if len(gradients) == 1 and 1 in positions:  # the kernel gave only the gradient of x
         parts = [arrays[0], arrays[3], _inverse_std(kernels, arrays[4], eps), arrays[1]]
-        found.append(
+        gradients.append(
             kernels.reduce.reduce(
                 recipes.weight_gradient(x.dtype), parts, _broadcast_axes(arrays[0], arrays[2])
             )
         )
-    return [wrap(found[k].reshape(sizes[k]), x._device) if k < len(found) else g for k in positions]
+    return [wrap(gradients[k].reshape(sizes[k]), x._device) if k < len(gradients) else g for k in positions]
 
 
 # `_NORMALIZE` computes the mean and variance of x. `_NORMALIZE_BY_STATS` takes them as inputs.
@@ -175,7 +176,7 @@ def layer_norm(
     >>> nbt.nn.functional.layer_norm([1.0, 3.0], 2, eps=0)
     Tensor([-1.,  1.])
     """
-    return _over_rows("layer_norm", input, normalized_shape, weight, bias, eps)
+    return _normalize_trailing_axes("layer_norm", input, normalized_shape, weight, bias, eps)
 
 
 def rms_norm(
@@ -192,7 +193,7 @@ def rms_norm(
     >>> nbt.nn.functional.rms_norm([1.0, 7.0], 2)
     Tensor([0.2, 1.4])
     """
-    return _over_rows("rms_norm", input, normalized_shape, weight, None, eps)
+    return _normalize_trailing_axes("rms_norm", input, normalized_shape, weight, None, eps)
 
 
 def group_norm(
@@ -213,7 +214,7 @@ def group_norm(
     Tensor([[-1.,  1.,  1., -1.]])
     """
     op = "group_norm"
-    (x, weight, bias), dtype = floats(op, input, weight, bias)
+    (x, weight, bias), dtype = as_floats(op, input, weight, bias)
     groups = shapes.as_int(num_groups, "num_groups", op)
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(
@@ -264,7 +265,7 @@ def batch_norm(
     (Tensor([0.2]), Tensor([1.1]))
     """
     op, running = "batch_norm", {"running_mean": running_mean, "running_var": running_var}
-    (x, weight, bias), dtype = floats(op, input, weight, bias)
+    (x, weight, bias), dtype = as_floats(op, input, weight, bias)
     if x.ndim < 2:
         raise ValueError(f"{op}: the input must have shape (batch, channels, ...), not {x.shape}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
@@ -289,31 +290,31 @@ def batch_norm(
         )
     if count == 1:
         raise ValueError(f"{op}: training needs more than one value for each channel, not shape {x.shape}")
-    momentum = fraction(momentum, "momentum", op)
+    momentum = as_fraction(momentum, "momentum", op)
     out, mean, variance = apply_several(_NORMALIZE, grouped, *affine, axes=(0, 2), eps=eps, centred=True)
     if count:
         with no_grad():
             unbiased = variance * (count / (count - 1))
-            for statistic, found in zip(statistics, (mean, unbiased), strict=False):
-                statistic[...] = statistic * (1 - momentum) + found.reshape(-1) * momentum
+            for statistic, of_batch in zip(statistics, (mean, unbiased), strict=False):
+                statistic[...] = statistic * (1 - momentum) + of_batch.reshape(-1) * momentum
     return as_type(out.reshape(x.shape), dtype)
 
 
-def _over_rows(
+def _normalize_trailing_axes(
     op: str, input: Any, normalized_shape: Sizes, weight: Any, bias: Any, eps: float | None
 ) -> Tensor:
-    (x, weight, bias), dtype = floats(op, input, weight, bias)
-    shape, own = shapes.as_shape(normalized_shape, op), x._array.shape
-    if not shape or own[-len(shape) :] != shape:
-        raise ValueError(f"{op}: the input's shape {own} does not end with normalized_shape={shape}")
+    (x, weight, bias), dtype = as_floats(op, input, weight, bias)
+    shape, input_shape = shapes.as_shape(normalized_shape, op), x._array.shape
+    if not shape or input_shape[-len(shape) :] != shape:
+        raise ValueError(f"{op}: the input's shape {input_shape} does not end with normalized_shape={shape}")
     require_shape(weight, shape, "the weight", op)
     require_shape(bias, shape, "the bias", op)
     length = math.prod(shape)
     eps = finfo(x.dtype).eps if eps is None else _eps(eps, op)
-    rows = x if len(shape) == 1 else x.reshape(*own[: -len(shape)], length)
-    affine, axes = _affine(x, weight, bias, (length,)), (len(own) - len(shape),)
+    rows = x if len(shape) == 1 else x.reshape(*input_shape[: -len(shape)], length)
+    affine, axes = _affine(x, weight, bias, (length,)), (len(input_shape) - len(shape),)
     out = apply_several(_NORMALIZE, rows, *affine, axes=axes, eps=eps, centred=op == "layer_norm")[0]
-    return as_type(out if rows is x else out.reshape(own), dtype)
+    return as_type(out if rows is x else out.reshape(input_shape), dtype)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape) -> list[Tensor]:

@@ -19,7 +19,7 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, sizes
+from nbtensor.nn.functional._arguments import Sizes, as_floats, as_sizes, as_type, require_images
 
 
 class _AxisWindows(NamedTuple):
@@ -32,7 +32,7 @@ class _AxisWindows(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _sliding(
+def _sliding_windows(
     length: int, size: int, stride: int, padding: int, dilation: int, ceil: bool, op: str
 ) -> _AxisWindows:
     span = (size - 1) * dilation + 1
@@ -56,7 +56,7 @@ def _sliding(
 
 
 @functools.lru_cache(maxsize=256)
-def _adaptive(length: int, count: int, op: str) -> _AxisWindows:
+def _adaptive_windows(length: int, count: int, op: str) -> _AxisWindows:
     if not length:
         raise ValueError(f"{op}: cannot average an axis with no elements")
     starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
@@ -258,24 +258,24 @@ class _Planes(NamedTuple):
 
     @staticmethod
     def of(input: TensorLike, axes: int, op: str) -> _Planes:
-        (x,), dtype = floats(op, input)
+        (x,), dtype = as_floats(op, input)
         require_images(x, axes, op)
         leading = x.shape[:-axes]
         height = x.shape[-2] if axes == 2 else 1
         return _Planes(x.reshape(math.prod(leading), height, x.shape[-1]), leading, axes, dtype, op)
 
     def pair(self, value: Sizes, what: str, least: int = 1) -> Shape:
-        """Return `value` for the height and the width. A 1-D op gets `least` for its height."""
-        return (least, *sizes(value, self.axes, what, self.op, least))[-2:]
+        """Return `value` for the height and the width. For a 1-D op, the height gets the minimum, `least`."""
+        return (least, *as_sizes(value, self.axes, what, self.op, least))[-2:]
 
     def axis_windows(
         self, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
     ) -> list[_AxisWindows]:
         steps = self.pair(size, "kernel_size"), self.pair(size if stride is None else stride, "stride")
         columns = self.x.shape[1:], *steps, self.pair(padding, "padding", 0), self.pair(dilation, "dilation")
-        return [_sliding(*numbers, bool(ceil), self.op) for numbers in zip(*columns, strict=True)]
+        return [_sliding_windows(*numbers, bool(ceil), self.op) for numbers in zip(*columns, strict=True)]
 
-    def restored(self, out: Tensor) -> Tensor:
+    def restore(self, out: Tensor) -> Tensor:
         return as_type(out.reshape(*self.leading, *out.shape[-self.axes :]), self.dtype)
 
 
@@ -285,7 +285,7 @@ def _maxima(
     tables, adjoint, _, windows = zip(
         *planes.axis_windows(size, stride, padding, dilation, ceil), strict=True
     )
-    return planes.restored(
+    return planes.restore(
         apply_several(_MAX_POOL, planes.x, tables=tables, windows=windows, adjoint=adjoint)[0]
     )
 
@@ -293,14 +293,16 @@ def _maxima(
 def _averages(planes: _Planes, axis_windows: list[_AxisWindows], with_padding: bool) -> Tensor:
     tables, adjoint, *_ = zip(*axis_windows, strict=True)
     counts = np.outer(*(windows.padded if with_padding else windows.table[:, 1] for windows in axis_windows))
-    return planes.restored(
+    return planes.restore(
         apply(_SUM_POOL, planes.x, tables=tables, adjoint=adjoint) / counts.astype(planes.x.dtype)
     )
 
 
 def _adaptive_averages(planes: _Planes, output_size: Sizes) -> Tensor:
     counts = planes.pair(output_size, "output_size")
-    axis_windows = [_adaptive(*pair, planes.op) for pair in zip(planes.x.shape[1:], counts, strict=True)]
+    axis_windows = [
+        _adaptive_windows(*pair, planes.op) for pair in zip(planes.x.shape[1:], counts, strict=True)
+    ]
     if counts == (1, 1):
-        return planes.restored(planes.x.mean((1, 2), keepdims=True))
+        return planes.restore(planes.x.mean((1, 2), keepdims=True))
     return _averages(planes, axis_windows, False)

@@ -10,7 +10,14 @@ from nbtensor._base.shapes import Shape
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels.layout import SlidingWindow
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import Sizes, as_type, floats, require_images, require_shape, sizes
+from nbtensor.nn.functional._arguments import (
+    Sizes,
+    as_floats,
+    as_sizes,
+    as_type,
+    require_images,
+    require_shape,
+)
 from nbtensor.nn.functional._convolution import INPUT_GRADIENT, apply_to_images
 
 
@@ -34,7 +41,7 @@ def conv_transpose1d(
     >>> nbt.nn.functional.conv_transpose1d([[1.0, 10.0]], [[[1.0, 2.0, 3.0]]], stride=2)
     Tensor([[ 1.,  2., 13., 20., 30.]])
     """
-    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose2d(
@@ -72,7 +79,7 @@ def conv_transpose2d(
     Tensor([[[1., 1., 2., 2.],
              [1., 1., 2., 2.]]])
     """
-    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def min_output_sizes(lengths: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape) -> Shape:
@@ -83,12 +90,12 @@ def min_output_sizes(lengths: Shape, kernel: Shape, stride: Shape, padding: Shap
     )
 
 
-def _transposed(
+def _convolve_transposed(
     axes: int, input: Any, weight: Any, bias: Any,
     stride: Sizes, padding: Sizes, output_padding: Sizes, groups: int, dilation: Sizes,
 ) -> Tensor:  # fmt: skip
     op = f"conv_transpose{axes}d"
-    (x, weight, bias), dtype = floats(op, input, weight, bias)
+    (x, weight, bias), dtype = as_floats(op, input, weight, bias)
     require_images(x, axes, op)
     groups, channels, kernel = shapes.as_int(groups, "groups", op), x.shape[-axes - 1], weight.shape[2:]
     if groups < 1 or len(kernel) != axes or 0 in kernel or len(weight) != channels or channels % groups:
@@ -99,9 +106,9 @@ def _transposed(
         )
     outputs = weight.shape[1] * groups
     require_shape(bias, (outputs,), "the bias", op)
-    strides, dilations = sizes(stride, axes, "stride", op), sizes(dilation, axes, "dilation", op)
-    paddings = sizes(padding, axes, "padding", op, 0)
-    extras = sizes(output_padding, axes, "output_padding", op, 0)
+    strides, dilations = as_sizes(stride, axes, "stride", op), as_sizes(dilation, axes, "dilation", op)
+    paddings = as_sizes(padding, axes, "padding", op, 0)
+    extras = as_sizes(output_padding, axes, "output_padding", op, 0)
     if any(
         extra >= max(step, spacing) for extra, step, spacing in zip(extras, strides, dilations, strict=True)
     ):
