@@ -11,7 +11,7 @@ from nbtensor._tensor import Tensor
 from nbtensor.nn._module import Module
 from nbtensor.nn._parameter import Parameter
 
-ItemT = TypeVar("Item")
+ItemT = TypeVar("ItemT")
 
 
 def _items_of(container: _Container[Any]) -> dict[str, Any]:

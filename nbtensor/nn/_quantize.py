@@ -27,7 +27,7 @@ from nbtensor.nn._ties import StateEntry, entries_of, error_attribute, format_na
 from nbtensor.quant import QuantizedTensor
 from nbtensor.quant._compensation import require_rows
 
-ModuleT = TypeVar("Model", bound=Module)
+ModuleT = TypeVar("ModuleT", bound=Module)
 
 
 def quantize(

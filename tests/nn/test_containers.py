@@ -35,7 +35,7 @@ def test_a_module_dict_holds_only_modules():
     with pytest.raises(TypeError, match="ModuleDict: each item must be a Module"):
         held["f"] = nbt.relu
     for name in ("keys", "a.b", "", 0):
-        with pytest.raises(ValueError, match="ModuleDict: the name"):
+        with pytest.raises(ValueError, match=r"ModuleDict: (a name must be|the name .* is taken)"):
             held[name] = nn.ReLU()
 
 
