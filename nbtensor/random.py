@@ -35,8 +35,10 @@ class Generator:
     """A seeded random number generator, like `numpy.random.Generator`. This module has no global state.
 
     In each method, `size` is the output's shape, and defaults to the broadcast shape of the distribution's
-    parameters. `dtype` defaults to float64 for floats and int64 for integers. Gradients flow to the
-    parameters of `normal`, `uniform` and `exponential` by reparameterization, and through `choice` and
+    parameters. `dtype` defaults to float64 for floats and int64 for integers, but `normal`, `uniform` and
+    `exponential` follow the float dtype of their parameters. `device` defaults to that of the parameters.
+
+    Gradients flow to the parameters of those three by reparameterization, and through `choice` and
     `permutation`. A generator can be pickled and copied.
 
     Parameters
@@ -217,6 +219,7 @@ class Generator:
         """Sample from `x` along `axis`, with or without replacement.
 
         An integer `x` means ``arange(x)``. `p` gives each entry's probability, and is uniform by default.
+        In the result, the shape `size` takes the place of `axis`. By default one entry is drawn.
         """
         if not isinstance(x, int):
             x = _population(as_tensor(x, "choice", device_of([p])), "choice")
@@ -233,14 +236,15 @@ class Generator:
         leave_trace(_STATE_ACCESS)
         return vars(self)
 
-    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        return () if type(self) is Generator and "_numpy" not in taken else None
+    def _guarded(self, attributes: Collection[str], uses_reflection: bool) -> Any:
+        """Have `fuse` guard no state, since each replay draws anew, unless NumPy's generator is exposed."""
+        return () if type(self) is Generator and "_numpy" not in attributes else None
 
     def __repr__(self) -> str:
         return f"Generator({type(self._numpy.bit_generator).__name__})"
 
     def _choose(self, *arguments: Any) -> Any:
-        """NumPy's `choice` can run out of memory after it has drawn, so a failure rewinds the stream."""
+        """Call NumPy's `choice`. It can run out of memory after it has drawn, so a failure rewinds it."""
 
         def choose() -> Any:
             state = self._numpy.bit_generator.state
@@ -276,7 +280,7 @@ class Generator:
         parameter_shape = shapes.broadcast(op, shift.shape, scale.shape)
         shape = parameter_shape if size is None else shapes.as_shape(size, op)
         if not shapes.broadcasts_to(parameter_shape, shape):
-            raise ValueError(f"{op}: parameters of shape {parameter_shape} do not fit size {shape}")
+            raise ValueError(f"{op}: parameters of shape {parameter_shape} do not broadcast to size {shape}")
         problem = "high is below low" if op == "uniform" else "the scale is negative"
         check(scale < 0, raiser(ValueError, f"{op}: {problem}"))
         values = shift + scale * self._standard(standard, shape, shift.dtype, place)
@@ -329,10 +333,10 @@ class Generator:
 
         if (trace := tracing_with(*tensors)) is not None:
             sizes = shapes.broadcast(op, (), *(x.shape for x in tensors)) if shape is None else shape
-            if found := trace.defer(
+            if deferred := trace.defer(
                 op, [] if self._is_global else [self], drawn, tensors, [(sizes, dtype)], device
             ):
-                return found[0]
+                return deferred[0]
         return wrap(drawn(*[x._array for x in tensors]), device)
 
 
@@ -350,7 +354,7 @@ def default_rng(seed: Any = None) -> Generator:
 def _float_type(dtype: DTypeLike | None, op: str) -> DType:
     wanted = dtypes.as_dtype(dtype or dtypes.float64, op)
     if not dtypes.is_float(wanted):
-        raise TypeError(f"{op}: draws real floats, not {wanted}")
+        raise TypeError(f"{op}: dtype must be a real float type, not {wanted}")
     return wanted
 
 

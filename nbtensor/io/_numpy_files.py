@@ -25,11 +25,12 @@ from nbtensor.io._source import (
     SourceFile,
     checked_shape,
     read_exactly,
-    tensor_over,
+    wrap_loaded,
 )
 
 MAGIC = b"\x93NUMPY"
 MAX_DEFLATE_RATIO = 1032  # the maximum compression ratio of DEFLATE
+MAX_END_BYTES = 22 + 0xFFFF  # the end record of a zip file, with the longest possible comment
 
 
 def npy_contents(source: SourceFile) -> Contents:
@@ -49,20 +50,21 @@ def npz_contents(source: SourceFile) -> Contents:
         raise ValueError(
             "it is a PyTorch pickle, and nothing is unpickled; save it as safetensors in PyTorch"
         )
-    tail = source.bytes(max(0, source.size - 65557), min(source.size, 65557), "its end")
-    listed = int.from_bytes(tail[tail.rfind(b"PK\5\6") + 10 :][:2], "little")
-    if listed != min(len(members), 0xFFFF):
-        raise ValueError(f"it is damaged: it should have {listed} arrays, and {len(members)} are found")
+    # `zipfile` ignores the number of members that the archive's end record gives, so it is checked here.
+    tail = source.bytes(max(0, source.size - MAX_END_BYTES), min(source.size, MAX_END_BYTES), "its end")
+    expected = int.from_bytes(tail[tail.rfind(b"PK\5\6") + 10 :][:2], "little")
+    if expected != min(len(members), 0xFFFF):
+        raise ValueError(f"it is damaged: it should have {expected} arrays, and {len(members)} are found")
     source.require(0, sum(member.compress_size for member in members), "its members")
     files = [
         member for member in members if not member.filename.startswith("__MACOSX/") and not _is_folder(member)
     ]
-    found = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in files}
-    if len(found) < len(files):
+    leaves = {member.filename.removesuffix(".npy"): _member(source, archive, member) for member in files}
+    if len(leaves) < len(files):
         raise ValueError("it is damaged: a name is repeated")
-    if found and all(leaf.kind == "bytes" for leaf in found.values()):
+    if leaves and all(leaf.kind == "bytes" for leaf in leaves.values()):
         raise ValueError("it is a zip file with no .npy arrays in it; if it holds a checkpoint, unpack it")
-    return Contents("npz", found)
+    return Contents("npz", leaves)
 
 
 def _is_folder(member: zipfile.ZipInfo) -> bool:
@@ -72,7 +74,7 @@ def _is_folder(member: zipfile.ZipInfo) -> bool:
 def _member(source: SourceFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry | Deferred:
     name, stored = repr(member.filename), member.compress_type == zipfile.ZIP_STORED
     if not stored and member.compress_type != zipfile.ZIP_DEFLATED:
-        raise ValueError(f"{name} is compressed in a way that NumPy does not write")
+        raise ValueError(f"{name} is compressed in a way that NumPy does not write; unpack the archive")
     if member.file_size > member.compress_size * (1 if stored else MAX_DEFLATE_RATIO):
         raise ValueError(
             f"it is damaged: {name} claims {member.file_size:,} bytes, from {member.compress_size:,}"
@@ -107,7 +109,7 @@ def _entry(
 
     if dtype.kind == "U":
         return Deferred("str", shape, math.prod(shape) * dtype.itemsize, lambda: array().tolist())
-    return Entry(shape, dtypes.as_dtype(dtype, "load"), lambda: tensor_over(array()))
+    return Entry(shape, dtypes.as_dtype(dtype, "load"), lambda: wrap_loaded(array()))
 
 
 def _header(file: IO[bytes], size: int, name: str) -> tuple[Shape, DType, bool]:
@@ -157,7 +159,7 @@ def write_npz(file: IO[bytes], entries: Mapping[str, Entry]) -> None:
     """Write an .npz file, holding one array in memory at a time."""
     for name, entry in entries.items():
         if entry.form or entry.dtype.kind == "V" or "\0" in name:
-            raise ValueError(f".npz cannot hold {name!r}, of {entry.kind}; write safetensors")
+            raise ValueError(f".npz cannot hold {name!r}, of type {entry.kind}; write safetensors")
     with zipfile.ZipFile(file, "w") as archive:
         for name, entry in entries.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -61,6 +61,10 @@ def save_gguf(
 
     Parameters
     ----------
+    path
+        The file to write.
+    tensors
+        A flat dict from names to tensors, NumPy arrays or quantized tensors.
     metadata
         Strings, numbers and lists of them, as `load_metadata` returns. NumPy values keep their dtypes.
         "general.file_type" is set from the tensors.
@@ -91,12 +95,15 @@ def save_gguf(
     entries = {name: _as_entry(name, value) for name, value in dict(tensors).items()}
     for name, entry in entries.items():
         if not isinstance(name, str) or not isinstance(entry, Entry):
-            raise TypeError(f"save_gguf: needs tensors under strings, not {entry!r:.60} under {name!r:.60}")
+            raise TypeError(
+                f"save_gguf: the dict must map strings to tensors, but it maps {name!r:.60} to "
+                f"{tensors[name]!r:.60}"
+            )
     if message := _suffixes.mismatch(path, "gguf"):
         warn(f"save_gguf: {message}", FormatWarning)
     try:
         if pretrained is not None:
-            entries, settings, _ = _llama.converted(entries, Path(pretrained).expanduser())
+            entries, settings, _ = _llama.convert_model(entries, Path(pretrained).expanduser())
             metadata = {**settings, **(metadata or {})}
         with _atomic.replacing(path) as file:
             _gguf_writer.write(file, entries, metadata or {})

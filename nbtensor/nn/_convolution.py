@@ -13,8 +13,8 @@ from nbtensor._ops.repetition import pad
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import uniform
-from nbtensor.nn.functional._arguments import Sizes, require_images, sizes
+from nbtensor.nn._parameter import uniform_parameter
+from nbtensor.nn.functional._arguments import Sizes, as_sizes, require_images
 from nbtensor.nn.functional._convolution import Padding, pad_widths
 from nbtensor.nn.functional._transposed_convolution import min_output_sizes
 
@@ -30,13 +30,22 @@ PAD_MODES: dict[str, Any] = {
 def _channels(inputs: int, outputs: int, groups: int, op: str) -> shapes.Shape:
     counts = shapes.as_shape((inputs, outputs, groups), op)
     if not groups or inputs % groups or outputs % groups:
-        raise ValueError(f"{op}: {groups} groups do not divide {inputs} and {outputs} channels")
+        raise ValueError(f"{op}: groups={groups} must divide in_channels={inputs} and out_channels={outputs}")
     return counts
 
 
 class _Convolution(Module):
     _axes: int
-    _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "bias")
+    _repr_fields = (
+        "in_channels",
+        "out_channels",
+        "kernel_size",
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "bias",
+    )
 
     def __init__(
         self,
@@ -59,14 +68,14 @@ class _Convolution(Module):
                 f"{op}: padding_mode must be one of {', '.join(map(repr, PAD_MODES))}, not {padding_mode!r}"
             )
         self.padding_mode = padding_mode
-        self.kernel_size = sizes(kernel_size, axes, "kernel_size", op)
-        self.stride = sizes(stride, axes, "stride", op)
-        self.dilation = sizes(dilation, axes, "dilation", op)
-        self.padding = padding if isinstance(padding, str) else sizes(padding, axes, "padding", op, 0)
+        self.kernel_size = as_sizes(kernel_size, axes, "kernel_size", op)
+        self.stride = as_sizes(stride, axes, "stride", op)
+        self.dilation = as_sizes(dilation, axes, "dilation", op)
+        self.padding = padding if isinstance(padding, str) else as_sizes(padding, axes, "padding", op, 0)
         self._pad_widths()  # validates the padding
         shape = out_channels, in_channels // groups, *self.kernel_size
-        self.weight = uniform(shape, math.prod(shape[1:]), device, dtype)
-        self.bias = uniform(shape[:1], math.prod(shape[1:]), device, dtype) if bias else None
+        self.weight = uniform_parameter(shape, math.prod(shape[1:]), device, dtype)
+        self.bias = uniform_parameter(shape[:1], math.prod(shape[1:]), device, dtype) if bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         padding: Padding = self.padding
@@ -115,6 +124,8 @@ class Conv2d(_Convolution):
         Whether to add a learnable bias.
     padding_mode
         "zeros", "reflect", "replicate" or "circular".
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------
@@ -127,7 +138,7 @@ class Conv2d(_Convolution):
 
 class _TransposedConvolution(Module):
     _axes: int
-    _shown = (*_Convolution._shown, "output_padding")
+    _repr_fields = (*_Convolution._repr_fields, "output_padding")
 
     def __init__(
         self,
@@ -149,14 +160,14 @@ class _TransposedConvolution(Module):
         if padding_mode != "zeros":
             raise ValueError(f"{op}: padding_mode must be 'zeros', not {padding_mode!r}")
         self.padding_mode = padding_mode
-        self.kernel_size = sizes(kernel_size, axes, "kernel_size", op)
-        self.stride = sizes(stride, axes, "stride", op)
-        self.dilation = sizes(dilation, axes, "dilation", op)
-        self.padding = sizes(padding, axes, "padding", op, 0)
-        self.output_padding = sizes(output_padding, axes, "output_padding", op, 0)
+        self.kernel_size = as_sizes(kernel_size, axes, "kernel_size", op)
+        self.stride = as_sizes(stride, axes, "stride", op)
+        self.dilation = as_sizes(dilation, axes, "dilation", op)
+        self.padding = as_sizes(padding, axes, "padding", op, 0)
+        self.output_padding = as_sizes(output_padding, axes, "output_padding", op, 0)
         shape = in_channels, out_channels // groups, *self.kernel_size
-        self.weight = uniform(shape, math.prod(shape[1:]), device, dtype)
-        self.bias = uniform((out_channels,), math.prod(shape[1:]), device, dtype) if bias else None
+        self.weight = uniform_parameter(shape, math.prod(shape[1:]), device, dtype)
+        self.bias = uniform_parameter((out_channels,), math.prod(shape[1:]), device, dtype) if bias else None
 
     def forward(self, input: TensorLike, output_size: Sizes | None = None) -> Tensor:
         """Apply the transposed convolution.
@@ -205,8 +216,23 @@ class ConvTranspose1d(_TransposedConvolution):
 class ConvTranspose2d(_TransposedConvolution):
     """A 2-D transposed convolution over inputs of shape (batch, channels, height, width).
 
-    See `functional.conv_transpose2d` for the parameters. `weight` and `bias` are initialized uniformly within
-    ``1 / sqrt(n)`` of zero, where `n` is ``out_channels / groups`` times the kernel's area.
+    `weight` and `bias` are initialized uniformly within ``1 / sqrt(n)`` of zero, where `n` is ``out_channels
+    / groups`` times the kernel's area.
+
+    Parameters
+    ----------
+    in_channels, out_channels
+        The number of channels in the input and in the output.
+    kernel_size
+        The size of the kernel, as one integer or as (height, width).
+    stride, padding, output_padding, groups, dilation
+        See `functional.conv_transpose2d`. A call may pass `output_size` to override `output_padding`.
+    bias
+        Whether to add a learnable bias.
+    padding_mode
+        Only "zeros" is supported.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

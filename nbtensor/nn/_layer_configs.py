@@ -58,7 +58,8 @@ def configs_for(settings: SchemeSpecs, defaults: Sequence[LayerConfig]) -> list[
         fields = {"scheme": setting} if setting is None or isinstance(setting, str) else setting
         if not isinstance(fields, Mapping):
             raise TypeError(
-                f"quantize: a scheme is a name, a dict of options, None or a list, not {fields!r:.60}"
+                "quantize: a scheme must be a name such as 'int8', a dict of options, None, or a list of "
+                f"these, not {fields!r:.60}"
             )
         for key in fields:
             if key not in LayerConfig._fields:
@@ -72,7 +73,7 @@ def configs_for(settings: SchemeSpecs, defaults: Sequence[LayerConfig]) -> list[
     return configs
 
 
-def overriding(
+def override_configs(
     settings: SchemeSpecs, main: Sequence[LayerConfig], activations: str | None
 ) -> list[LayerConfig]:
     """Parse an override. It starts from the defaults if it names a scheme, and otherwise amends `main`."""
@@ -92,7 +93,7 @@ def _as_list(settings: SchemeSpecs) -> list[Any]:
     return list(settings)
 
 
-def matching(pattern: Any, entries: Iterable[StateEntry], argument: str) -> list[StateEntry]:
+def matching_entries(pattern: Any, entries: Iterable[StateEntry], argument: str) -> list[StateEntry]:
     """Return the entries whose name matches `pattern`, or that are inside a module whose name does."""
     if not isinstance(pattern, str):
         raise TypeError(

@@ -12,7 +12,7 @@ from nbtensor.nn.functional._arguments import LossReduction
 
 
 class _Loss(Module):
-    _shown: tuple[str, ...] = ("reduction",)
+    _repr_fields: tuple[str, ...] = ("reduction",)
 
     def __init__(self, reduction: Any, **weights: TensorLike | None) -> None:
         self.reduction = reduction
@@ -21,9 +21,15 @@ class _Loss(Module):
 
 
 class CrossEntropyLoss(_Loss):
-    """The cross-entropy loss between logits and targets. See `functional.cross_entropy`."""
+    """The cross-entropy loss between logits and targets. See `functional.cross_entropy`.
 
-    _shown = ("ignore_index", "reduction", "label_smoothing")
+    Examples
+    --------
+    >>> nbt.nn.CrossEntropyLoss()([[0.0, 0.0]], [1])
+    Tensor(0.69314718)
+    """
+
+    _repr_fields = ("ignore_index", "reduction", "label_smoothing")
 
     def __init__(
         self,
@@ -38,14 +44,20 @@ class CrossEntropyLoss(_Loss):
 
     def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         return functional.cross_entropy(
-            input, target, self.weight, **{name: getattr(self, name) for name in self._shown}
+            input, target, self.weight, **{name: getattr(self, name) for name in self._repr_fields}
         )
 
 
 class NLLLoss(_Loss):
-    """The negative log-likelihood loss. See `functional.nll_loss`."""
+    """The negative log-likelihood loss. See `functional.nll_loss`.
 
-    _shown = ("ignore_index", "reduction")
+    Examples
+    --------
+    >>> nbt.nn.NLLLoss()([[-1.0, -3.0]], [1])
+    Tensor(3.)
+    """
+
+    _repr_fields = ("ignore_index", "reduction")
 
     def __init__(
         self, weight: TensorLike | None = None, *, ignore_index: int = -100, reduction: LossReduction = "mean"
@@ -60,7 +72,13 @@ class NLLLoss(_Loss):
 
 
 class MSELoss(_Loss):
-    """The mean squared error. See `functional.mse_loss`."""
+    """The mean squared error. See `functional.mse_loss`.
+
+    Examples
+    --------
+    >>> nbt.nn.MSELoss(reduction="sum")([1.0, 2.0], [1.0, 5.0])
+    Tensor(9.)
+    """
 
     def __init__(self, *, reduction: LossReduction = "mean") -> None:
         super().__init__(reduction)
@@ -70,7 +88,13 @@ class MSELoss(_Loss):
 
 
 class BCELoss(_Loss):
-    """The binary cross-entropy loss of probabilities. See `functional.binary_cross_entropy`."""
+    """The binary cross-entropy loss of probabilities. See `functional.binary_cross_entropy`.
+
+    Examples
+    --------
+    >>> nbt.nn.BCELoss()([0.5], [1.0])
+    Tensor(0.69314718)
+    """
 
     def __init__(self, weight: TensorLike | None = None, *, reduction: LossReduction = "mean") -> None:
         super().__init__(reduction, weight=weight)
@@ -80,7 +104,13 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """The binary cross-entropy loss of logits. See `functional.binary_cross_entropy_with_logits`."""
+    """The binary cross-entropy loss of logits. See `functional.binary_cross_entropy_with_logits`.
+
+    Examples
+    --------
+    >>> nbt.nn.BCEWithLogitsLoss()([0.0], [1.0])
+    Tensor(0.69314718)
+    """
 
     def __init__(
         self,
@@ -98,9 +128,15 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
-    """The Kullback-Leibler divergence loss. See `functional.kl_div`."""
+    """The Kullback-Leibler divergence loss. See `functional.kl_div`.
 
-    _shown = ("reduction", "log_target")
+    Examples
+    --------
+    >>> nbt.nn.KLDivLoss(reduction="batchmean")(nbt.log([[0.5, 0.5]]), [[1.0, 0.0]])
+    Tensor(0.69314718)
+    """
+
+    _repr_fields = ("reduction", "log_target")
 
     def __init__(
         self, *, reduction: LossReduction | Literal["batchmean"] = "mean", log_target: bool = False

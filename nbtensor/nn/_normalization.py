@@ -10,15 +10,25 @@ from nbtensor._ops.creation import full, zeros
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn._parameter import filled
+from nbtensor.nn._parameter import constant_parameter
 from nbtensor.nn.functional._arguments import Sizes
 
 
 class LayerNorm(Module):
-    """Layer normalization over the trailing axes, whose shape is `normalized_shape`.
+    """Layer normalization over the trailing axes. See `functional.layer_norm`.
 
-    With `elementwise_affine`, the layer learns a `weight` and a `bias`, initialized to ones and zeros. See
-    `functional.layer_norm`.
+    Parameters
+    ----------
+    normalized_shape
+        The shape of the trailing axes. An integer means only the last axis.
+    eps
+        Added to the variance, for numerical stability.
+    elementwise_affine
+        Whether to learn a `weight` and a `bias` of that shape, initialized to ones and zeros.
+    bias
+        If False, only the `weight` is learned.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------
@@ -26,7 +36,7 @@ class LayerNorm(Module):
     Tensor([-1.,  1.], requires_grad=True)
     """
 
-    _shown = ("normalized_shape", "eps", "elementwise_affine", "bias")
+    _repr_fields = ("normalized_shape", "eps", "elementwise_affine", "bias")
 
     def __init__(
         self,
@@ -39,17 +49,27 @@ class LayerNorm(Module):
     ) -> None:
         self.normalized_shape = shape = shapes.as_shape(normalized_shape, "LayerNorm")
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.weight = filled(shape, 1, device, dtype) if elementwise_affine else None
-        self.bias = filled(shape, 0, device, dtype) if elementwise_affine and bias else None
+        self.weight = constant_parameter(shape, 1, device, dtype) if elementwise_affine else None
+        self.bias = constant_parameter(shape, 0, device, dtype) if elementwise_affine and bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(Module):
-    """Root mean square normalization over the trailing axes, whose shape is `normalized_shape`.
+    """Root mean square normalization over the trailing axes. See `functional.rms_norm`.
 
-    With `elementwise_affine`, the layer learns a `weight`, initialized to ones. See `functional.rms_norm`.
+    Parameters
+    ----------
+    normalized_shape
+        The shape of the trailing axes. An integer means only the last axis.
+    eps
+        Added to the mean square. The default is the machine epsilon of float32, or of float64 for such
+        inputs.
+    elementwise_affine
+        Whether to learn a `weight` of that shape, initialized to ones.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------
@@ -57,7 +77,7 @@ class RMSNorm(Module):
     Tensor([0.2, 1.4], requires_grad=True)
     """
 
-    _shown = ("normalized_shape", "eps", "elementwise_affine")
+    _repr_fields = ("normalized_shape", "eps", "elementwise_affine")
 
     def __init__(
         self,
@@ -69,17 +89,29 @@ class RMSNorm(Module):
     ) -> None:
         self.normalized_shape = shape = shapes.as_shape(normalized_shape, "RMSNorm")
         self.eps, self.elementwise_affine = eps, elementwise_affine
-        self.weight = filled(shape, 1, device, dtype) if elementwise_affine else None
+        self.weight = constant_parameter(shape, 1, device, dtype) if elementwise_affine else None
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
 class GroupNorm(Module):
-    """Group normalization of inputs of shape (batch, channels, ...).
+    """Group normalization of inputs of shape (batch, channels, ...). See `functional.group_norm`.
 
-    With `affine`, the layer learns a per-channel `weight` and `bias`, initialized to ones and zeros. See
-    `functional.group_norm`.
+    Parameters
+    ----------
+    num_groups
+        The number of groups of consecutive channels, which must divide `num_channels`.
+    num_channels
+        The size of axis 1 of the input.
+    eps
+        Added to the variance, for numerical stability.
+    affine
+        Whether to learn a per-channel `weight` and `bias`, initialized to ones and zeros.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
+    bias
+        If False, only the `weight` is learned.
 
     Examples
     --------
@@ -87,7 +119,7 @@ class GroupNorm(Module):
     Tensor([[-1.,  1.,  1., -1.]], requires_grad=True)
     """
 
-    _shown = ("num_groups", "num_channels", "eps", "affine", "bias")
+    _repr_fields = ("num_groups", "num_channels", "eps", "affine", "bias")
 
     def __init__(
         self,
@@ -102,10 +134,10 @@ class GroupNorm(Module):
     ) -> None:
         self.num_groups, self.num_channels = shapes.as_shape((num_groups, num_channels), "GroupNorm")
         if not num_groups or num_channels % num_groups:
-            raise ValueError(f"GroupNorm: {num_groups} groups do not divide {num_channels} channels")
+            raise ValueError(f"GroupNorm: num_groups={num_groups} must divide num_channels={num_channels}")
         self.eps, self.affine = eps, affine
-        self.weight = filled((num_channels,), 1, device, dtype) if affine else None
-        self.bias = filled((num_channels,), 0, device, dtype) if affine and bias else None
+        self.weight = constant_parameter((num_channels,), 1, device, dtype) if affine else None
+        self.bias = constant_parameter((num_channels,), 0, device, dtype) if affine and bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -113,7 +145,7 @@ class GroupNorm(Module):
 
 class _BatchNorm(Module):
     _ranks: tuple[int, ...]
-    _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+    _repr_fields = ("num_features", "eps", "momentum", "affine", "track_running_stats")
 
     def __init__(
         self,
@@ -128,7 +160,9 @@ class _BatchNorm(Module):
         shape = shapes.as_shape((num_features,), type(self).__name__)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        self.weight, self.bias = (filled(shape, value, device, dtype) if affine else None for value in (1, 0))
+        self.weight, self.bias = (
+            constant_parameter(shape, value, device, dtype) if affine else None for value in (1, 0)
+        )
         for name, start in (
             ("running_mean", full(shape, 0, dtype or dtypes.float32, device=device)),
             ("running_var", full(shape, 1, dtype or dtypes.float32, device=device)),
@@ -143,7 +177,8 @@ class _BatchNorm(Module):
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:
             ranks = " or ".join(map(str, self._ranks))
             raise ValueError(
-                f"{name}: needs {ranks} axes, with {self.num_features} on the second, not shape {x.shape}"
+                f"{name}: the input must have {ranks} axes, with {self.num_features} channels on axis 1, "
+                f"not shape {x.shape}"
             )
         updates_stats = self.training and self.track_running_stats and has_stats
         momentum = self.momentum
@@ -192,6 +227,8 @@ class BatchNorm2d(_BatchNorm):
         Whether to learn a per-channel `weight` and `bias`.
     track_running_stats
         Whether to keep running statistics. If False, the batch's statistics are always used.
+    device, dtype
+        The device and dtype of the parameters. The defaults are the CPU and float32.
 
     Examples
     --------

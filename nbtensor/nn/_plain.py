@@ -12,18 +12,18 @@ from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._tensor import Tensor
 from nbtensor.nn import functional
 from nbtensor.nn._module import Module
-from nbtensor.nn.functional._arguments import Sizes, fraction
+from nbtensor.nn.functional._arguments import Sizes, as_fraction
 from nbtensor.nn.functional._interpolation import Factors
 
 
-class _Plain(Module):
+class _Parameterless(Module):
     def extra_repr(self) -> str:
         return ", ".join(
             f"{name}={getattr(self, name)!r}" for name in getattr(self, "__dataclass_fields__", ())
         )
 
 
-class Identity(_Plain):
+class Identity(_Parameterless):
     """A placeholder layer that returns its input. Its constructor ignores any arguments."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -34,8 +34,14 @@ class Identity(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Flatten(_Plain):
-    """Flatten the axes from `start_axis` to `end_axis` into one. The default keeps only the batch axis."""
+class Flatten(_Parameterless):
+    """Flatten the axes from `start_axis` to `end_axis` into one. The default keeps only the batch axis.
+
+    Examples
+    --------
+    >>> nbt.nn.Flatten()(nbt.ones((2, 3, 8, 8))).shape
+    (2, 192)
+    """
 
     start_axis: int = 1
     end_axis: int = -1
@@ -45,27 +51,34 @@ class Flatten(_Plain):
         first, last = (shapes.as_axis(axis, x.ndim, "Flatten") for axis in (self.start_axis, self.end_axis))
         if first > last:
             raise ValueError(
-                f"Flatten: axis {self.start_axis} comes after {self.end_axis} in shape {x.shape}"
+                f"Flatten: start_axis={self.start_axis} comes after end_axis={self.end_axis} "
+                f"in shape {x.shape}"
             )
         return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
 
 
 @dataclass(eq=False, repr=False)
-class Dropout(_Plain):
-    """Zero each element with probability `p` during training. See `functional.dropout`."""
+class Dropout(_Parameterless):
+    """Zero each element with probability `p` during training. See `functional.dropout`.
+
+    Examples
+    --------
+    >>> nbt.nn.Dropout(0.5).eval()([1.0, 2.0])
+    Tensor([1., 2.])
+    """
 
     p: float = 0.5
     inplace: bool = False
 
     def __post_init__(self) -> None:
-        fraction(self.p, "p", "Dropout")
+        as_fraction(self.p, "p", "Dropout")
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.dropout(input, self.p, self.training, self.inplace)
 
 
 @dataclass(eq=False, repr=False)
-class ReLU(_Plain):
+class ReLU(_Parameterless):
     """The rectified linear unit. See `functional.relu`."""
 
     inplace: bool = False
@@ -75,7 +88,7 @@ class ReLU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class LeakyReLU(_Plain):
+class LeakyReLU(_Parameterless):
     """The leaky rectified linear unit. See `functional.leaky_relu`."""
 
     negative_slope: float = 0.01
@@ -86,7 +99,7 @@ class LeakyReLU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class ELU(_Plain):
+class ELU(_Parameterless):
     """The exponential linear unit. See `functional.elu`."""
 
     alpha: float = 1.0
@@ -97,7 +110,7 @@ class ELU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class SiLU(_Plain):
+class SiLU(_Parameterless):
     """The sigmoid linear unit, also called swish. See `functional.silu`."""
 
     inplace: bool = False
@@ -107,7 +120,7 @@ class SiLU(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class GELU(_Plain):
+class GELU(_Parameterless):
     """The Gaussian error linear unit. See `functional.gelu`."""
 
     approximate: Literal["none", "tanh"] = "none"
@@ -116,14 +129,14 @@ class GELU(_Plain):
         return functional.gelu(input, self.approximate)
 
 
-class Sigmoid(_Plain):
+class Sigmoid(_Parameterless):
     """The logistic sigmoid, ``1 / (1 + exp(-input))``."""
 
     def forward(self, input: TensorLike) -> Tensor:
         return functional.sigmoid(input)
 
 
-class Tanh(_Plain):
+class Tanh(_Parameterless):
     """The hyperbolic tangent."""
 
     def forward(self, input: TensorLike) -> Tensor:
@@ -131,7 +144,7 @@ class Tanh(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Softplus(_Plain):
+class Softplus(_Parameterless):
     """Softplus, a smooth approximation of ReLU. See `functional.softplus`."""
 
     beta: float = 1.0
@@ -141,7 +154,7 @@ class Softplus(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Softmax(_Plain):
+class Softmax(_Parameterless):
     """Softmax along `axis`. See `functional.softmax`."""
 
     axis: int = -1
@@ -151,7 +164,7 @@ class Softmax(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class LogSoftmax(_Plain):
+class LogSoftmax(_Parameterless):
     """The logarithm of softmax along `axis`. See `functional.log_softmax`."""
 
     axis: int = -1
@@ -161,8 +174,14 @@ class LogSoftmax(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class MaxPool1d(_Plain):
-    """1-D max pooling. See `functional.max_pool1d`."""
+class MaxPool1d(_Parameterless):
+    """1-D max pooling. See `functional.max_pool1d`.
+
+    Examples
+    --------
+    >>> nbt.nn.MaxPool1d(2)(nbt.ones((2, 3, 8))).shape
+    (2, 3, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -177,8 +196,14 @@ class MaxPool1d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class MaxPool2d(_Plain):
-    """2-D max pooling. See `functional.max_pool2d`."""
+class MaxPool2d(_Parameterless):
+    """2-D max pooling. See `functional.max_pool2d`.
+
+    Examples
+    --------
+    >>> nbt.nn.MaxPool2d(2)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 4, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -193,8 +218,14 @@ class MaxPool2d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AvgPool1d(_Plain):
-    """1-D average pooling. See `functional.avg_pool1d`."""
+class AvgPool1d(_Parameterless):
+    """1-D average pooling. See `functional.avg_pool1d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AvgPool1d(2)(nbt.ones((2, 3, 8))).shape
+    (2, 3, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -209,8 +240,14 @@ class AvgPool1d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AvgPool2d(_Plain):
-    """2-D average pooling. See `functional.avg_pool2d`."""
+class AvgPool2d(_Parameterless):
+    """2-D average pooling. See `functional.avg_pool2d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AvgPool2d(2)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 4, 4)
+    """
 
     kernel_size: Sizes
     stride: Sizes | None = None
@@ -225,8 +262,14 @@ class AvgPool2d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AdaptiveAvgPool1d(_Plain):
-    """1-D average pooling to a given output size. See `functional.adaptive_avg_pool1d`."""
+class AdaptiveAvgPool1d(_Parameterless):
+    """1-D average pooling to a given output size. See `functional.adaptive_avg_pool1d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AdaptiveAvgPool1d(1)(nbt.ones((2, 3, 8))).shape
+    (2, 3, 1)
+    """
 
     output_size: Sizes
 
@@ -235,8 +278,14 @@ class AdaptiveAvgPool1d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class AdaptiveAvgPool2d(_Plain):
-    """2-D average pooling to a given output size. See `functional.adaptive_avg_pool2d`."""
+class AdaptiveAvgPool2d(_Parameterless):
+    """2-D average pooling to a given output size. See `functional.adaptive_avg_pool2d`.
+
+    Examples
+    --------
+    >>> nbt.nn.AdaptiveAvgPool2d(1)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 1, 1)
+    """
 
     output_size: Sizes
 
@@ -245,8 +294,14 @@ class AdaptiveAvgPool2d(_Plain):
 
 
 @dataclass(eq=False, repr=False)
-class Upsample(_Plain):
-    """Resize the spatial axes by interpolation. See `functional.interpolate`."""
+class Upsample(_Parameterless):
+    """Resize the spatial axes by interpolation. See `functional.interpolate`.
+
+    Examples
+    --------
+    >>> nbt.nn.Upsample(scale_factor=2)(nbt.ones((2, 3, 8, 8))).shape
+    (2, 3, 16, 16)
+    """
 
     size: Sizes | None = None
     scale_factor: Factors | None = None

@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 TensorT = TypeVar("TensorT", bound=Tensor)
-Mode = Literal["fan_in", "fan_out"]
+FanMode = Literal["fan_in", "fan_out"]
 
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))]
 _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
@@ -53,7 +53,8 @@ _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "se
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """Return the recommended gain for a nonlinearity: a factor on the weights' standard deviation.
 
-    `param` is the negative slope of "leaky_relu", by default 0.01.
+    `nonlinearity` is "relu", "leaky_relu", "selu", "tanh", "sigmoid", "linear", or a convolution's name such
+    as "conv2d". `param` is the negative slope of "leaky_relu", by default 0.01.
 
     Examples
     --------
@@ -132,7 +133,7 @@ def dirac_(tensor: TensorT, groups: int = 1) -> TensorT:
     _require(tensor, "dirac_", 3, 5)
     outputs, inputs, *window = tensor.shape
     if shapes.as_int(groups, "groups", "dirac_") < 1 or outputs % groups:
-        raise ValueError(f"dirac_: {outputs} output channels do not make {groups} groups")
+        raise ValueError(f"dirac_: groups={groups} must divide the {outputs} output channels")
     delta = np.zeros(tensor.shape, bool)
     if tensor.size:
         centre: Any = (..., *(size // 2 for size in window))
@@ -188,7 +189,10 @@ def trunc_normal_(
     scale = -std if a > mean else std
     low, high = sorted(math.erfc((mean - end) / scale / math.sqrt(2)) / 2 for end in (a, b))
     if not low < high:
-        raise ValueError(f"trunc_normal_: with mean {mean} and std {std}, no draw lies from {a} to {b}")
+        raise ValueError(
+            f"trunc_normal_: with mean {mean} and std {std}, the probability from {a} to {b} rounds to "
+            "zero; the bounds are absolute values, not multiples of std"
+        )
 
     def draw() -> Tensor:
         probabilities = rng.uniform(low, high, tensor.shape, device=tensor.device)
@@ -227,7 +231,7 @@ def xavier_normal_(tensor: TensorT, gain: float = 1.0, generator: Generator | No
 def kaiming_uniform_(
     tensor: TensorT,
     a: float = 0,
-    mode: Mode = "fan_in",
+    mode: FanMode = "fan_in",
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> TensorT:
@@ -235,6 +239,7 @@ def kaiming_uniform_(
 
     The values are uniform within ``calculate_gain(nonlinearity, a) * sqrt(3 / fan)`` of zero. `mode` selects
     the fan: "fan_in" preserves the variance of the activations, and "fan_out" that of the gradients.
+    `nonlinearity` names the activation after the layer, and `a` is its negative slope if it is "leaky_relu".
 
     Examples
     --------
@@ -248,14 +253,14 @@ def kaiming_uniform_(
 def kaiming_normal_(
     tensor: TensorT,
     a: float = 0,
-    mode: Mode = "fan_in",
+    mode: FanMode = "fan_in",
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> TensorT:
     """Fill `tensor` by Kaiming (He) normal initialization.
 
-    The standard deviation is ``calculate_gain(nonlinearity, a) / sqrt(fan)``. See `kaiming_uniform_` for
-    `mode`.
+    The standard deviation is ``calculate_gain(nonlinearity, a) / sqrt(fan)``. The parameters are those of
+    `kaiming_uniform_`.
 
     Examples
     --------
@@ -292,7 +297,7 @@ def orthogonal_(tensor: TensorT, gain: float = 1, generator: Generator | None = 
 def _require(tensor: Tensor, op: str, min_ndim: int = 0, max_ndim: float = math.inf) -> None:
     """Raise unless `tensor` is a tensor with `min_ndim` to `max_ndim` axes."""
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{op}: fills a tensor, such as layer.weight, not a {type(tensor).__name__}")
+        raise TypeError(f"{op}: needs a tensor to fill, such as layer.weight, not a {type(tensor).__name__}")
     if not min_ndim <= tensor.ndim <= max_ndim:
         if max_ndim == min_ndim:
             more = ""
@@ -307,7 +312,7 @@ def _generator_for(tensor: Tensor, generator: Generator | None, op: str) -> Gene
     """Check that `tensor` holds floats, and return the generator to draw from."""
     _require(tensor, op)
     if not dtypes.is_float(tensor.dtype):
-        raise TypeError(f"{op}: draws real floats, not {tensor.dtype}")
+        raise TypeError(f"{op}: the tensor must hold real floats, not {tensor.dtype}")
     if not isinstance(generator, Generator | None):
         raise TypeError(f"{op}: needs a generator from nbt.random.default_rng, not {generator!r:.60}")
     return generator or _random.generator

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbtensor._kernels.scalar.update import Update
-from nbtensor.optim._optimizer import Optimizer, Parameters, require_within
+from nbtensor.optim._optimizer import Optimizer, ParamsLike, require_within
 
 
 class SGD(Optimizer):
@@ -42,7 +42,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Parameters,
+        params: ParamsLike,
         lr: float = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -59,7 +59,10 @@ class SGD(Optimizer):
             self, **{name: group[name] for name in ("lr", "momentum", "dampening", "weight_decay")}
         )
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
-            raise ValueError("SGD: nesterov needs momentum, and no dampening")
+            raise ValueError(
+                "SGD: nesterov needs momentum above 0 and no dampening, "
+                f"not momentum={group['momentum']} and dampening={group['dampening']}"
+            )
 
     def _state_names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return ("momentum_buffer",) if group.get("momentum") else ()
@@ -78,6 +81,6 @@ class SGD(Optimizer):
         lines.append("p = fma(-lr, g, p)")
         return Update(tuple(lines), self._state_names(group), ("weight", "lr", "momentum", "decay"))
 
-    def _numbers(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
+    def _scalars(self, group: Mapping[str, Any], state: dict[str, Any], is_first: bool) -> tuple[float, ...]:
         weight = 1 if is_first else 1 - group["dampening"]
         return weight, group["lr"], group["momentum"], group["weight_decay"]

@@ -23,7 +23,8 @@ __all__ = ["CosineAnnealingLR", "LRScheduler", "LambdaLR", "LinearLR", "Sequenti
 class LRScheduler:
     """The base class of learning rate schedulers. To write your own, subclass it and define `get_lr`.
 
-    `last_epoch` is the number of steps so far.
+    `last_epoch` is the number of steps so far, and `base_lrs` holds each parameter group's initial learning
+    rate. Creating a scheduler sets the rates of `optimizer` for step 0.
     """
 
     _unsaved: tuple[str, ...] = ("optimizer",)
@@ -66,10 +67,10 @@ class LRScheduler:
         )
         self._set(state_dict["last_lr"])
 
-    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """Return the optimizer, or None if a traced function may do more than call the deferred `step`."""
+    def _guarded(self, attributes: Collection[str], uses_reflection: bool) -> Any:
+        """Have `fuse` guard only the optimizer, unless the traced function may do more than call `step`."""
         inner = {*vars(self), "get_last_lr", "get_lr", "load_state_dict", "state_dict"}
-        if reflects or type(self).step is not LRScheduler.step or not inner.isdisjoint(taken):
+        if uses_reflection or type(self).step is not LRScheduler.step or not inner.isdisjoint(attributes):
             return None
         return self.optimizer
 
@@ -88,8 +89,11 @@ class LRScheduler:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
-    def _scaled(self, factor: Callable[[int], float], floor: float = 0.0) -> list[float]:
-        """Return learning rates whose distance above `floor` is proportional to ``factor(step)``."""
+    def _scale_rates(self, factor: Callable[[int], float], floor: float = 0.0) -> list[float]:
+        """Return learning rates whose distance above `floor` is proportional to ``factor(step)``.
+
+        They scale the current rates, so that schedulers chain. After a factor of 0, they scale `base_lrs`.
+        """
         before = factor(self.last_epoch - 1) if self.last_epoch else 1
         now = factor(self.last_epoch)
         if not before:
@@ -102,9 +106,15 @@ class StepLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.StepLR(nbt.optim.SGD([nbt.zeros(1)], lr=1.0), 2, 0.5)
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(4)]
-    [1.0, 0.5, 0.5, 0.25]
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.StepLR(sgd, step_size=2, gamma=0.5)
+    >>> for _ in range(4):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [1.0]
+    [0.5]
+    [0.5]
+    [0.25]
     """
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
@@ -123,9 +133,13 @@ class CosineAnnealingLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.CosineAnnealingLR(nbt.optim.SGD([nbt.zeros(1)], lr=1.0), 2)
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(2)]
-    [0.5, 0.0]
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.CosineAnnealingLR(sgd, T_max=2)
+    >>> for _ in range(2):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [0.5]
+    [0.0]
     """
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
@@ -133,7 +147,7 @@ class CosineAnnealingLR(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(lambda step: (1 + math.cos(math.pi * (step / self.T_max))) / 2, self.eta_min)
+        return self._scale_rates(lambda step: (1 + math.cos(math.pi * (step / self.T_max))) / 2, self.eta_min)
 
 
 class LinearLR(LRScheduler):
@@ -143,9 +157,14 @@ class LinearLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.LinearLR(nbt.optim.SGD([nbt.zeros(1)], lr=1.0), 0, total_iters=2)
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(3)]
-    [0.5, 1.0, 1.0]
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.LinearLR(sgd, start_factor=0, total_iters=2)
+    >>> for _ in range(3):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [0.5]
+    [1.0]
+    [1.0]
     """
 
     def __init__(
@@ -161,7 +180,7 @@ class LinearLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         rise = self.end_factor - self.start_factor
-        return self._scaled(
+        return self._scale_rates(
             lambda step: (
                 self.start_factor + rise * (1 if step >= self.total_iters else step / self.total_iters)
             )
@@ -175,9 +194,13 @@ class LambdaLR(LRScheduler):
 
     Examples
     --------
-    >>> schedule = nbt.optim.lr_scheduler.LambdaLR(nbt.optim.SGD([nbt.zeros(1)], 1.0), lambda k: 0.5**k)
-    >>> schedule.step() or schedule.get_last_lr()
+    >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
+    >>> schedule = nbt.optim.lr_scheduler.LambdaLR(sgd, lambda step: 0.5**step)
+    >>> for _ in range(2):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
     [0.5]
+    [0.25]
     """
 
     _unsaved = ("optimizer", "lr_lambda")
@@ -191,22 +214,31 @@ class LambdaLR(LRScheduler):
     def get_lr(self) -> list[float]:
         factors = [self.lr_lambda] * len(self.base_lrs) if callable(self.lr_lambda) else self.lr_lambda
         if len(factors) != len(self.base_lrs):
-            raise ValueError(f"LambdaLR: there are {len(factors)} functions for {len(self.base_lrs)} groups")
+            raise ValueError(
+                f"LambdaLR: lr_lambda has {len(factors)} functions for {len(self.base_lrs)} groups; "
+                "give one function, or one for each parameter group"
+            )
         return [rate * factor(self.last_epoch) for rate, factor in zip(self.base_lrs, factors, strict=True)]
 
 
 class SequentialLR(LRScheduler):
     """Run several schedulers one after another.
 
-    At each step in `milestones`, the next scheduler takes over, starting from the initial learning rate.
+    At each step in `milestones`, the next scheduler takes over, starting from the initial learning rate. So
+    there is one milestone fewer than `schedulers`, all of which must use `optimizer`.
 
     Examples
     --------
     >>> from nbtensor.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
     >>> sgd = nbt.optim.SGD([nbt.zeros(1)], lr=1.0)
     >>> schedule = SequentialLR(sgd, [LinearLR(sgd, 0, total_iters=2), CosineAnnealingLR(sgd, 2)], [2])
-    >>> [schedule.step() or schedule.get_last_lr()[0] for _ in range(4)]
-    [0.5, 1.0, 0.5, 0.0]
+    >>> for _ in range(4):
+    ...     schedule.step()
+    ...     print(schedule.get_last_lr())
+    [0.5]
+    [1.0]
+    [0.5]
+    [0.0]
     """
 
     _unsaved = ("optimizer", "schedulers")

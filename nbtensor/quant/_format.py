@@ -55,11 +55,12 @@ class Format(NamedTuple):
             block_size = scheme.block_size if len(axes) == 1 else None
         elif (block_size := shapes.as_int(block_size, "block_size", op)) < 1 or len(axes) != 1:
             raise ValueError(
-                f"{op}: blocks need a positive size and one axis, got {block_size} and axis={axis}"
+                f"{op}: blocks need a positive size and one axis, not block_size={block_size} and axis={axis}"
             )
         if scheme.fixed_blocks and (block_size, axes) != (scheme.block_size, (len(shape) - 1,)):
             raise ValueError(
-                f"{op}: {name} has blocks of {scheme.block_size} along the last axis, and no others"
+                f"{op}: {name} always has blocks of {scheme.block_size} along the last axis; "
+                "leave out axis and block_size"
             )
         if scheme.scale == dtypes.float16 and shape[-1] % (block_size or 1):
             raise ValueError(
@@ -70,7 +71,7 @@ class Format(NamedTuple):
                 f"{op}: {name} is always symmetric; int4, int5, int6 and int8 can have an offset"
             )
         if scheme.packed and not shape:
-            raise ValueError(f"{op}: {name} packs its codes along the last axis, so it needs one")
+            raise ValueError(f"{op}: {name} packs its codes along the last axis, so it cannot hold a scalar")
         return Format(scheme, shape, axes, block_size, shifted)
 
     @staticmethod
@@ -100,7 +101,10 @@ class Format(NamedTuple):
         return _parts(self)
 
     def views(self, values: Sequence[Array], scales: Sequence[Array]) -> Iterator[tuple[Shape, list[Array]]]:
-        """Yield each run of equal-sized groups, as a group's axes and views of the arrays that broadcast."""
+        """Yield the whole blocks, and then any shorter last block, as views that broadcast together.
+
+        Each item is the axes along which a scale is shared, and the views of `values` and then of `scales`.
+        """
         if self.block_size is None:
             yield self.axes, [*values, *scales]
             return
@@ -111,7 +115,11 @@ class Format(NamedTuple):
                 yield (axis + 1,), [*map(run.of_values, values), *map(run.of_scales, scales)]
 
     def as_rows(self, parts: Sequence[Array], to_read: bool) -> CodedRows | None:
-        """Return the parts as rows for the fused kernels, or None if they are empty or groups are strided."""
+        """Return the parts as rows for the fused kernels, or None if they are empty or groups are strided.
+
+        A group is normally within one row. But if the parts are only to be read, a tensor with a single scale
+        keeps the rows of its last axis.
+        """
         if (sizes := _row_sizes(self, to_read)) is None:
             return None
         length, block, pitch, groups = sizes

@@ -107,6 +107,7 @@ class SparseMatrix:
         """Return the matrix as a dense tensor. The conversion is differentiable."""
         pattern, device = self._checked_pattern("toarray"), self.device
         rows, columns = len(pattern.indptr) - 1, pattern.columns
+        # Each entry's row is the sampled outer product of the row numbers and ones.
         row_indices = sampled_product(
             pattern._replace(transposed=False),
             arange(rows, device=device),
@@ -182,8 +183,8 @@ class SparseMatrix:
             raise ValueError(f"{op}: since it was wrapped, {change}; wrap it again, or wrap a copy")
         return self._pattern
 
-    def _guarded(self, taken: Collection[str], reflects: bool) -> Any:
-        """Return the values that a trace depends on. A change forces a new trace, which then raises."""
+    def _guarded(self, attributes: Collection[str], uses_reflection: bool) -> Any:
+        """Return the values that `fuse` must guard. A change by SciPy forces a new trace, which raises."""
         return self._data, *self._pattern, self._shares_data, self._origin and self._origin.change(True)
 
 
@@ -235,8 +236,8 @@ def _from_csr_arrays(arrays: Sequence[Any], shape: Any, op: str) -> SparseMatrix
     data, indices, indptr = tensors = as_tensors(arrays, op)
     if data.ndim != 1 or indices.shape != data.shape or indptr.shape != (sizes[0] + 1,):
         raise ValueError(
-            f"{op}: data and indices must be vectors of one length, and indptr one of {sizes[0] + 1}, "
-            f"but their shapes are {data.shape}, {indices.shape} and {indptr.shape}"
+            f"{op}: data and indices must be vectors of equal length, and indptr a vector of length "
+            f"{sizes[0] + 1}, but their shapes are {data.shape}, {indices.shape} and {indptr.shape}"
         )
     if data.size and 0 in sizes:
         raise ValueError(f"{op}: a matrix of shape {sizes} has no room for {data.size} stored values")
@@ -262,13 +263,11 @@ def _as_sparse(matrix: Any, op: str) -> SparseMatrix:
     source = matrix if matrix.format in ("csr", "csc") else matrix.tocsr()
     by_columns = source.format == "csc"
     shape = source.shape[::-1] if by_columns else source.shape
-    made = _from_csr_arrays((source.data, source.indices, source.indptr), shape, op)
+    csr = _from_csr_arrays((source.data, source.indices, source.indptr), shape, op)
     if source is matrix and tracing() is None:  # a trace looks up SciPy's arrays again on each call
-        made._origin, made._shares_data = (
-            SharedMatrix(matrix),
-            np.may_share_memory(made.data._array, matrix.data),
-        )
-    return made.T if by_columns else made
+        csr._origin = SharedMatrix(matrix)
+        csr._shares_data = np.may_share_memory(csr.data._array, matrix.data)
+    return csr.T if by_columns else csr
 
 
 def asarray(
@@ -309,7 +308,7 @@ def asarray(
 
 
 def csr_array(arrays: tuple[TensorLike, TensorLike, TensorLike], /, shape: Sequence[int]) -> SparseMatrix:
-    """Create a CSR matrix from ``(data, indices, indptr)``, without copying them.
+    """Create a CSR matrix of shape (rows, columns) from ``(data, indices, indptr)``, without copying them.
 
     Row `i` holds the values ``data[indptr[i]:indptr[i + 1]]``, in the columns
     ``indices[indptr[i]:indptr[i + 1]]``, which need not be sorted. Gradients flow to `data`.
@@ -330,8 +329,11 @@ def csr_array(arrays: tuple[TensorLike, TensorLike, TensorLike], /, shape: Seque
 def solve(matrix: Any, b: TensorLike, /) -> Tensor:
     """Solve ``matrix @ x == b`` for `x`, on the CPU. `b` is a vector, a matrix or a stack of matrices.
 
-    SuperLU computes an LU factorization, which the matrix caches until its values change. Gradients and later
-    solves reuse it. A singular matrix raises LinAlgError, and a matrix that is not finite gives NaN.
+    `matrix` is a square `SparseMatrix` or SciPy sparse matrix. Gradients flow to `b` and to the stored
+    values.
+
+    SuperLU computes an LU factorization, which a `SparseMatrix` caches until its values change. Gradients and
+    later solves reuse it. A singular matrix raises LinAlgError, and a matrix that is not finite gives NaN.
 
     Examples
     --------

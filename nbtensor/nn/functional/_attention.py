@@ -15,7 +15,7 @@ from nbtensor._core.tracing import tracing
 from nbtensor._kernels.scalar.attention import AttentionOptions
 from nbtensor._ops.views import moveaxis
 from nbtensor._tensor import Tensor
-from nbtensor.nn.functional._arguments import as_type, floats, fraction
+from nbtensor.nn.functional._arguments import as_floats, as_fraction, as_type
 from nbtensor.nn.functional._blocked_attention import ATTENTION, unfused_attention
 from nbtensor.nn.functional._dropout import new_seed
 
@@ -35,12 +35,15 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Compute scaled dot-product attention, ``softmax(query @ key.mT * scale) @ value``.
 
-    The inputs have shape (..., length, features). As in FlashAttention, the scores are never materialized, so
-    memory is linear in the sequence lengths for both the result and its gradient. The exceptions are the
-    gradient of a mask, forward mode, and second derivatives.
+    As in FlashAttention, the scores are never materialized, so memory is linear in the sequence lengths for
+    both the result and its gradient. The exceptions are the gradient of a mask, forward mode, and second
+    derivatives.
 
     Parameters
     ----------
+    query, key, value
+        Tensors of shapes (..., queries, features), (..., keys, features) and (..., keys, any). The leading
+        axes, such as the batch and the heads, broadcast. The result has shape (..., queries, any).
     attn_mask
         A mask that broadcasts to (..., queries, keys). A boolean mask is True where attention is allowed, and
         a float mask is added to the scores. A fully masked query gives zeros. NaN or infinity in a masked key
@@ -74,12 +77,13 @@ def scaled_dot_product_attention(
         or q.shape[-1] != k.shape[-1]
         or k.shape[-2] != v.shape[-2]
     ):
+        lead = "..., heads" if enable_gqa else "..."
         raise ValueError(
-            f"{_OP}: needs (..., queries, width), (..., keys, width) and (..., keys, any), "
-            f"not {q.shape}, {k.shape} and {v.shape}"
+            f"{_OP}: query, key and value must have shapes ({lead}, queries, features), "
+            f"({lead}, keys, features) and ({lead}, keys, any), not {q.shape}, {k.shape} and {v.shape}"
         )
     if enable_gqa:
-        k, v = _grouped(q, k, v)
+        k, v = _match_kv_heads(q, k, v)
     if scale is None:
         scale = 1 / math.sqrt(max(1, q.shape[-1]))
     elif not isinstance(scale, numbers.Real):
@@ -90,7 +94,7 @@ def scaled_dot_product_attention(
     inputs = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (q, k, v)]
     if attn_mask is not None:
         inputs.append(_mask(attn_mask, q, scores))
-    if dropout := fraction(dropout_p, "dropout_p", _OP):
+    if dropout := as_fraction(dropout_p, "dropout_p", _OP):
         inputs.append(new_seed(q.device))
     settings = AttentionOptions(float(scale), bool(is_causal), dropout, scores, _axis_of_queries(q))
     if q.size and k.size and v.size:
@@ -109,15 +113,18 @@ def _operands(*given: Any) -> tuple[Tensor, Tensor, Tensor, DType]:
     if dtypes.is_half(k.dtype) and k.dtype == v.dtype and q.dtype in (k.dtype, dtypes.float32):
         common_device([q, k, v], _OP)
         return as_type(q, dtypes.float32), k, v, q.dtype
-    (q, k, v), dtype = floats(_OP, q, k, v)
+    (q, k, v), dtype = as_floats(_OP, q, k, v)
     return q, k, v, dtype
 
 
-def _grouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _match_kv_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Repeat the heads of `k` and `v` until their counts agree, since the kernels take one group size."""
     heads = k.shape[-3], v.shape[-3]
     if any(not count or q.shape[-3] % count for count in heads):
-        raise ValueError(f"{_OP}: the heads of {k.shape} and {v.shape} must divide those of {q.shape}")
+        raise ValueError(
+            f"{_OP}: with enable_gqa, the {heads[0]} heads of key and the {heads[1]} of value must divide "
+            f"the {q.shape[-3]} of query"
+        )
     common = math.lcm(*heads) if q.shape[-3] else 0
     k, v = (x if x.shape[-3] in (1, common) else x.repeat(common // x.shape[-3], -3) for x in (k, v))
     return k, v
@@ -129,7 +136,10 @@ def _mask(given: TensorLike, q: Tensor, scores: Shape) -> Tensor:
     if not (mask.dtype.kind == "b" or dtypes.is_float(mask.dtype)):
         raise TypeError(f"{_OP}: the mask must be bools or floats, not {mask.dtype}; convert with astype")
     if not shapes.broadcasts_to(mask.shape, scores):
-        raise ValueError(f"{_OP}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
+        raise ValueError(
+            f"{_OP}: a mask of shape {mask.shape} does not broadcast to the scores, whose shape "
+            f"(..., queries, keys) is {scores}"
+        )
     return mask if mask.ndim else mask[None]
 
 
