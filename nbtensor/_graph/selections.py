@@ -11,7 +11,7 @@ target of a gradient.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +25,10 @@ from nbtensor._core.state import TensorState, is_tracked, wrap
 from nbtensor._core.tracing import tracing
 from nbtensor._graph.state import TraceState
 from nbtensor._graph.symbols import Symbol
-from nbtensor._ops import moments, reduction
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.reducing import Reduction
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-
-_MASKED_REDUCTIONS: dict[str, Callable[..., Tensor]] = {  # the reductions that take a mask as `where`
-    "all": reduction.all, "any": reduction.any, "max": reduction.max, "min": reduction.min,
-    "prod": reduction.prod, "sum": reduction.sum, "mean": moments.mean, "std": moments.std,
-    "var": moments.var,
-}  # fmt: skip
-_RAISING = ("nanargmax", "nanargmin")  # these could raise for a row that the mask leaves out
 
 
 class Mask(NamedTuple):
@@ -118,7 +110,8 @@ def assigned(trace: TraceState, x: Tensor, key: Any, value: Selection) -> bool:
     if (found := _split(trace, x, key)) is None or type(value) is not Selection:
         return False
     (view, symbol), whole, mask = found, value._whole, value._mask
-    if symbol is not mask.symbol or whole.ndim != view.ndim or whole.dtype.kind == "c" != x.dtype.kind:
+    drops_imaginary = whole.dtype.kind == "c" and x.dtype.kind != "c"
+    if symbol is not mask.symbol or whole.ndim != view.ndim or drops_imaginary:
         return False
     if not shapes.broadcasts_to(whole.shape, view.shape):
         return False
@@ -169,6 +162,7 @@ def _is_recorded(x: Tensor) -> bool:
 
 
 def _is_same_for_all(x: Any, ndim: int) -> bool:
+    """Return whether the operand `x` broadcasts along the first axis of a selection with `ndim` axes."""
     if isinstance(x, TensorState):
         return x._array.ndim < ndim and not _is_recorded(x)  # type: ignore[arg-type]
     return type(x) in WEAK or (isinstance(x, np.ndarray | np.generic) and x.ndim < ndim)
@@ -185,24 +179,19 @@ def reduced(
     """Reduce the selection `x` along `axis` without picking its elements, or return None."""
     if type(x) is not Selection or not trace.try_lift(()) or not x._whole.size:
         return None
-    whole, mask, extra = x._whole, x._mask, x._mask.tensor.ndim - 1
-    axes = shapes.as_axes(axis, x.ndim, op.name)
+    whole, mask, axes = x._whole, x._mask, shapes.as_axes(axis, x.ndim, op.name)
+    extra = mask.tensor.ndim - 1  # the selection's first axis stands for all the mask's axes
     later = tuple(k + extra for k in axes if k)
-    if op.name in _RAISING:
-        return None
     if 0 not in axes:
         return Selection(trace, op(whole, later, keepdims, **options), mask)
-    if op.name not in _MASKED_REDUCTIONS:
+    if not op.takes_mask:
         return None
     if op.compares:
         dtypes.require_real(x.dtype, op.name)
-        message = f"{op.name}: the mask picks no elements, so there is no {op.name}imum"
+        message = f"{op.name}: the mask picks no elements, so there is nothing to compare"
         check(~mask.tensor.any(), raiser(ValueError, message))
-        options = {"initial": dtypes.limits(x.dtype)[op.name == "min"]}
-    found = _MASKED_REDUCTIONS[op.name](
-        whole, (*range(extra + 1), *later), keepdims=keepdims, where=mask.over(whole), **options
-    )
-    return found.reshape(found.shape[extra:]) if keepdims else found
+    result = op.over_mask(whole, mask.over(whole), (*range(extra + 1), *later), keepdims, None, **options)
+    return result.reshape(result.shape[extra:]) if keepdims else result
 
 
 _DATA_DEPENDENT_SHAPE = "the shape of `x[mask]` depends on values; keep shapes fixed with nbt.where"

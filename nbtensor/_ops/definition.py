@@ -24,9 +24,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import Array, DType, float32, float64
+from nbtensor._base.dtypes import Array, DType, float32, float64, int64
 from nbtensor._base.shapes import Shape
-from nbtensor._core.state import as_tensor
+from nbtensor._core.state import as_tensor, wrap
 from nbtensor._kernels import cpu
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import Program, formula
@@ -76,8 +76,8 @@ def converted(x: Expr, dtype: DType) -> Expr:
 
 
 def folded(fold: Fold, *operands: Expr, parameter: FoldParameter | None = None) -> Expr:
-    assert fold.finish is not None, "a fold that gives a position cannot be part of a definition"
-    return Expr(fold.finish.dtype, fold, operands, parameter)
+    """Return `fold` over each slice of `operands`. An "argmax" fold must be the whole of its definition."""
+    return Expr(int64 if fold.finish is None else fold.finish.dtype, fold, operands, parameter)
 
 
 def sum_of(
@@ -156,7 +156,9 @@ class Definition:
         traced = dict(zip(inputs, tensors, strict=True))
         for x in _in_dependency_order(result):
             operands = [traced[operand] for operand in x.operands]
-            if isinstance(x.work, Fold):
+            if isinstance(x.work, Fold) and x.work.combine == "argmax":
+                traced[x] = _lower_argmax(trace, trace.evaluate(x.work.terms, operands), axes)
+            elif isinstance(x.work, Fold):
                 traced[x] = trace.fold(x.work, operands, axes, x.parameter(count) if x.parameter else 0.0)
             elif isinstance(x.work, Program):
                 traced[x] = trace.evaluate(x.work, operands)
@@ -170,6 +172,24 @@ class Definition:
 
     def _compiled_for(self, for_cpu: bool, *input_dtypes: DType, **options: Any) -> _BoundRecipe:
         return _as_recipe(*self._expressions(*input_dtypes, **options), for_cpu)
+
+
+def _lower_argmax(trace: Any, keys: Tensor, axes: Shape) -> Tensor:
+    """Find the first greatest of the integer `keys` by maxima, since a graph has no fold that gives an index.
+
+    A key of up to 32 bits is packed into one integer with its index. A longer one takes a second pass.
+    """
+    slice_shape = tuple(n if k in axes else 1 for k, n in enumerate(keys.shape))
+    indices = wrap(trace.iota(slice_shape, keys.device), keys.device)
+    if keys.dtype.itemsize <= 4 and indices.size < 1 << 32:
+        packed = formula("(x << 32) + (4294967295 - y)", (keys.dtype, int64), int64, int64)
+        unpacked = formula("~x & 4294967295", (int64, float64), int64)
+        return trace.fold(Fold(packed, "max", unpacked), [keys, indices], axes)
+    greatest = Fold(Program((keys.dtype,)), "max", formula("x", (keys.dtype, float64), keys.dtype))
+    best = trace.fold(greatest, [keys], axes)
+    negated = formula(f"select(x == y, -z, {-(1 << 62)})", (keys.dtype, keys.dtype, int64), int64)
+    first = Fold(negated, "max", formula("-x", (int64, float64), int64))
+    return trace.fold(first, [keys, best, indices], axes)
 
 
 class _BoundRecipe(NamedTuple):

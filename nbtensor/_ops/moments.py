@@ -39,10 +39,22 @@ def _mean_of(x: Expr, dtype: dtypes.DType) -> Expr:
     return sum_of(x, "x / y", dtype, parameter=lambda count: count)
 
 
+def _wide_masked_mean(x: Tensor, mask: Tensor, axis: Axes, keepdims: bool, op: str) -> Tensor:
+    """Return the mean of the elements that `mask` picks, in double precision."""
+    axes, wide = shapes.as_axes(axis, x.ndim, op), dtypes.promoted(x.dtype, float64)
+    return sum(masked(x, mask, 0, op), axes, wide, keepdims=keepdims) / sum(mask, axes, keepdims=keepdims)
+
+
+def _masked_mean(x: Tensor, picked: TensorLike, axis: Axes, keepdims: bool) -> Tensor:
+    result = _wide_masked_mean(x, as_mask(picked, x.shape, x.device, "mean"), axis, keepdims, "mean")
+    return result.astype(dtypes.averaged(x.dtype), copy=False)
+
+
 _MEAN = Reduction(
     "mean",
     Definition(lambda x: _mean_of(x, dtypes.averaged(x.dtype))),
     lambda g, shapes, axes: apply(BROADCAST_ALONG, g / count(shapes[0], axes), shape=shapes[0], axes=axes),
+    masked=_masked_mean,
     linear=True,
     small=small_statistics.mean,
 )
@@ -69,32 +81,24 @@ def mean(
     Tensor([1.5, 3.5])
     """
     x = moment_operand(x, dtype, "mean")
-    if where is True:
-        return _MEAN(x, axis, keepdims, out)
-    result = _masked_mean(x, as_mask(where, x.shape, x.device, "mean"), axis, keepdims, "mean")
-    return store_if_out(result.astype(dtypes.averaged(x.dtype), copy=False), out, "mean")
-
-
-def _masked_mean(x: Tensor, mask: Tensor, axis: Axes, keepdims: bool, op: str) -> Tensor:
-    """Return the mean of the elements that `mask` picks, in double precision."""
-    axes, wide = shapes.as_axes(axis, x.ndim, op), dtypes.promoted(x.dtype, float64)
-    return sum(masked(x, mask, 0, op), axes, wide, keepdims=keepdims) / sum(mask, axes, keepdims=keepdims)
+    return _MEAN(x, axis, keepdims, out) if where is True else _MEAN.over_mask(x, where, axis, keepdims, out)
 
 
 def _masked_variance(
-    x: Tensor, picked: TensorLike, axis: Axes, keepdims: bool, correction: float, op: str
+    x: Tensor, picked: TensorLike, axis: Axes, keepdims: bool, correction: float, root: bool
 ) -> Tensor:
+    op = "std" if root else "var"
     mask = as_mask(picked, x.shape, x.device, op)
-    deviations = where(mask, x - _masked_mean(x, mask, axis, True, op), 0)
+    deviations = where(mask, x - _wide_masked_mean(x, mask, axis, True, op), 0)
     squares = deviations.real**2 + deviations.imag**2 if x.dtype.kind == "c" else deviations**2
     degrees_of_freedom = (sum(mask, axis, keepdims=keepdims) - correction).clip(0)
     variance = sum(squares, axis, keepdims=keepdims) / degrees_of_freedom
-    result = where(variance == 0, 0, sqrt(variance)) if op == "std" else variance
+    result = where(variance == 0, 0, sqrt(variance)) if root else variance
     return result.astype(dtypes.real_of(dtypes.averaged(x.dtype)), copy=False)
 
 
 def _variance(x: Expr, correction: float, root: bool) -> Expr:
-    """The two-pass algorithm, which loses nothing to a large mean. With `root`, the standard deviation."""
+    """Use two passes, so that a large mean costs no digits. `root` gives the standard deviation."""
     squares = mapped("(x - y) * (x - y)", x, _mean_of(x, float64), working=float64)
     finish = "math.sqrt(x / y)" if root else "x / y"
     return sum_of(squares, finish, dtypes.averaged(x.dtype), lambda count: max(count - correction, 0.0))
@@ -117,6 +121,7 @@ _VAR = Reduction(
         2 * broadcastable(g, x.shape, axes), _deviations(x, axes, correction)
     ),
     empty=variance_of_empty,
+    masked=functools.partial(_masked_variance, root=False),
     small=functools.partial(small_statistics.variance, root=False),
 )
 
@@ -148,7 +153,7 @@ def var(
         return store_if_out(parts[0] + parts[1], out, "var")
     if where is True:
         return _VAR(x, axis, keepdims, out, correction=correction)
-    return store_if_out(_masked_variance(x, where, axis, keepdims, correction, "var"), out, "var")
+    return _VAR.over_mask(x, where, axis, keepdims, out, correction=correction)
 
 
 _STD = Reduction(
@@ -159,6 +164,7 @@ _STD = Reduction(
         _deviations(x, axes, correction),
     ),
     empty=variance_of_empty,
+    masked=functools.partial(_masked_variance, root=True),
     small=functools.partial(small_statistics.variance, root=True),
 )
 
@@ -188,7 +194,7 @@ def std(
         return store_if_out(hypot(*parts), out, "std")
     if where is True:
         return _STD(x, axis, keepdims, out, correction=correction)
-    return store_if_out(_masked_variance(x, where, axis, keepdims, correction, "std"), out, "std")
+    return _STD.over_mask(x, where, axis, keepdims, out, correction=correction)
 
 
 def moment_operand(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:
@@ -202,6 +208,7 @@ def moment_operand(x: TensorLike, dtype: DTypeLike | None, op: str) -> Tensor:
 
 
 def either_correction(correction: float, ddof: float, op: str) -> float:
+    """Return whichever is given of `correction` and `ddof`, which is NumPy's name for it."""
     if correction and ddof:
         raise ValueError(f"{op}: correction and ddof are the same thing; give only one")
     return float(correction or ddof)

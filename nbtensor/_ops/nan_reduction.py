@@ -12,9 +12,10 @@ from numpy.typing import DTypeLike
 from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import float64
 from nbtensor._base.shapes import Axes, Shape
+from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, as_tensor
 from nbtensor._kernels.cpu import small_statistics
-from nbtensor._kernels.scalar.fold import extreme_number, summing
+from nbtensor._kernels.scalar.fold import extreme_number, position_of_number, summing
 from nbtensor._kernels.scalar.program import formula
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.comparison import isnan
@@ -22,7 +23,7 @@ from nbtensor._ops.cumulative import cumprod, cumsum
 from nbtensor._ops.definition import Definition, Expr, constant, folded, mapped, sum_of
 from nbtensor._ops.masking import masked
 from nbtensor._ops.moments import either_correction, mean, moment_operand, std, var, variance_of_empty
-from nbtensor._ops.reducing import Reduction, position_kernel, with_kept_axes
+from nbtensor._ops.reducing import Reduction, store_if_out, with_kept_axes
 from nbtensor._ops.reduction import argmax, argmin, max, min, prod, split_among_ties, sum
 from nbtensor._ops.selection import maximum, minimum, where
 
@@ -31,12 +32,14 @@ if TYPE_CHECKING:
 
 
 def _cannot_hold_nan(x: TensorLike, op: str) -> bool:
+    """Return whether `x` has integers or bools. Complex numbers raise TypeError."""
     dtype = as_tensor(x, op).dtype
     dtypes.require_real(dtype, op)
     return not dtypes.is_float(dtype)
 
 
 def _counts(x: Tensor, axes: Shape, correction: float = 0) -> Tensor:
+    """Return how many elements of each slice are not NaN, less `correction`, but at least 0."""
     return (sum(~isnan(x), axes, dtype=dtypes.computed(x.dtype), keepdims=True) - correction).clip(0)
 
 
@@ -45,7 +48,7 @@ def _nansum_of(x: Expr, dtype: dtypes.DType = float64) -> Expr:
 
 
 def _count_of(x: Expr) -> Expr:
-    """Count the elements that are not NaN."""
+    """Count the elements that are not NaN, within a definition."""
     return folded(summing(formula("x == x", (x.dtype,), dtypes.int64), "x", float64), x)
 
 
@@ -135,6 +138,7 @@ _NANMEAN = Reduction(
     "nanmean",
     Definition(lambda x: mapped("x / y", _nansum_of(x), _count_of(x), dtype=x.dtype)),
     lambda g, x, axes: where(isnan(x), 0, chain_over(with_kept_axes(g, x.shape, axes), _counts(x, axes))),
+    identity=math.nan,
     small=small_statistics.nanmean,
 )
 
@@ -159,11 +163,11 @@ def nanmean(
     x = moment_operand(x, dtype, "nanmean")
     if _cannot_hold_nan(x, "nanmean"):
         return mean(x, axis, keepdims=keepdims, out=out, where=where)
-    return _NANMEAN(masked(x, where, math.nan, "nanmean"), axis, keepdims, out)
+    return _NANMEAN.over_mask(x, where, axis, keepdims, out)
 
 
 def _nanvar(x: Expr, correction: float, root: bool) -> Expr:
-    """The two-pass algorithm. With `root`, the standard deviation."""
+    """Define the variance by the two-pass algorithm, or with `root`, the standard deviation."""
     count = _count_of(x)
     centre = mapped("x / y", _nansum_of(x), count)
     squares = mapped("select(x == x, (x - y) * (x - y), 0)", x, centre, working=float64)
@@ -183,6 +187,7 @@ _NANVAR = Reduction(
     Definition(functools.partial(_nanvar, root=False)),
     lambda g, x, axes, correction: _half_variance_gradient(2 * g, x, axes, correction),
     empty=variance_of_empty,
+    identity=math.nan,
     small=functools.partial(small_statistics.nanvar, root=False),
 )
 _NANSTD = Reduction(
@@ -192,6 +197,7 @@ _NANSTD = Reduction(
         chain_over(g, where(out == 0, math.inf, out)), x, axes, correction
     ),
     empty=variance_of_empty,
+    identity=math.nan,
     small=functools.partial(small_statistics.nanvar, root=True),
 )
 
@@ -220,7 +226,7 @@ def nanvar(
     x, correction = moment_operand(x, dtype, "nanvar"), either_correction(correction, ddof, "nanvar")
     if _cannot_hold_nan(x, "nanvar"):
         return var(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
-    return _NANVAR(masked(x, where, math.nan, "nanvar"), axis, keepdims, out, correction=correction)
+    return _NANVAR.over_mask(x, where, axis, keepdims, out, correction=correction)
 
 
 def nanstd(
@@ -247,7 +253,7 @@ def nanstd(
     x, correction = moment_operand(x, dtype, "nanstd"), either_correction(correction, ddof, "nanstd")
     if _cannot_hold_nan(x, "nanstd"):
         return std(x, axis, correction=correction, keepdims=keepdims, out=out, where=where)
-    return _NANSTD(masked(x, where, math.nan, "nanstd"), axis, keepdims, out, correction=correction)
+    return _NANSTD.over_mask(x, where, axis, keepdims, out, correction=correction)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
@@ -264,13 +270,31 @@ def _extremum(name: str, largest: bool) -> Reduction:
         Definition(lambda x: folded(extreme_number(x.dtype, largest), x)),
         _extreme_rule,
         compares=True,
+        identity=math.nan,
+        combine=functools.partial(_skipping_nan, maximum if largest else minimum),
         small=functools.partial(small_statistics.nanmax, largest=largest),
     )
 
 
 def _position(name: str, largest: bool) -> Reduction:
-    kernel = position_kernel(largest, skips_nan=True)
-    return Reduction(name, None, compares=True, kernel=kernel, dtype=lambda _: dtypes.int64)
+    return Reduction(
+        name, Definition(lambda x: folded(position_of_number(x.dtype, largest), x)), compares=True
+    )
+
+
+def _checked_position(
+    op: Reduction, x: TensorLike, axis: int | None, keepdims: bool, out: Tensor | None
+) -> Tensor:
+    """Apply nanargmax or nanargmin, and raise if a slice is all NaN.
+
+    A NaN loses to every number, and the first of a tie wins. So such a slice is one whose first element is
+    NaN and still wins, which takes no second pass to see.
+    """
+    x, axis = as_tensor(x, op.name), None if axis is None else shapes.as_int(axis, "axis", op.name)
+    index, first = op(x, axis, keepdims), slice(1) if keepdims else 0
+    key = (first,) * x.ndim if axis is None else (*[slice(None)] * (axis % x.ndim), first)
+    check(isnan(x[key]) & (index == 0), raiser(ValueError, f"{op.name}: a slice holds nothing but NaN"))
+    return store_if_out(index, out, op.name)
 
 
 _NANMAX = _extremum("nanmax", largest=True)
@@ -296,8 +320,7 @@ def nanmax(
         return max(x, axis, out, keepdims, initial, where)
     if where is True and initial is None:
         return _NANMAX(x, axis, keepdims, out)
-    x, combine = masked(x, where, math.nan, "nanmax"), functools.partial(_skipping_nan, maximum)
-    return _NANMAX.starting_from(initial, combine, x, axis, keepdims, out)
+    return _NANMAX.starting_from(initial, x, where, axis, keepdims, out)
 
 
 _NANARGMAX = _position("nanargmax", largest=True)
@@ -315,7 +338,7 @@ def nanargmax(
     """
     if _cannot_hold_nan(x, "nanargmax"):
         return argmax(x, axis, keepdims=keepdims, out=out)
-    return _NANARGMAX(x, None if axis is None else shapes.as_int(axis, "axis", "nanargmax"), keepdims, out)
+    return _checked_position(_NANARGMAX, x, axis, keepdims, out)
 
 
 _NANMIN = _extremum("nanmin", largest=False)
@@ -341,8 +364,7 @@ def nanmin(
         return min(x, axis, out, keepdims, initial, where)
     if where is True and initial is None:
         return _NANMIN(x, axis, keepdims, out)
-    x, combine = masked(x, where, math.nan, "nanmin"), functools.partial(_skipping_nan, minimum)
-    return _NANMIN.starting_from(initial, combine, x, axis, keepdims, out)
+    return _NANMIN.starting_from(initial, x, where, axis, keepdims, out)
 
 
 _NANARGMIN = _position("nanargmin", largest=False)
@@ -360,4 +382,4 @@ def nanargmin(
     """
     if _cannot_hold_nan(x, "nanargmin"):
         return argmin(x, axis, keepdims=keepdims, out=out)
-    return _NANARGMIN(x, None if axis is None else shapes.as_int(axis, "axis", "nanargmin"), keepdims, out)
+    return _checked_position(_NANARGMIN, x, axis, keepdims, out)

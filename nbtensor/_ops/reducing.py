@@ -20,9 +20,9 @@ from nbtensor._core.primitive import Primitive, Rule
 from nbtensor._core.state import TensorLike, TensorState, as_target, as_tensor, untraced
 from nbtensor._kernels import cpu
 from nbtensor._kernels.cpu import tuning
+from nbtensor._ops import masking
 from nbtensor._ops.arithmetic import add
 from nbtensor._ops.definition import Definition
-from nbtensor._ops.masking import as_initial
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -43,13 +43,18 @@ class Reduction:
     Parameters
     ----------
     definition
-        What the op computes, on every target and in a trace. Without one, give `kernel` and `dtype`.
+        What the op computes, on every target and in a trace.
     rule
         The derivative rule, which may ask for `axes` and the options.
     empty
         The result for a slice with no elements, or a function of the options that returns it.
     compares
         Whether the op orders its elements, as max does. It then refuses complex numbers and empty slices.
+    identity, combine
+        The element that changes no result, and the elementwise op that joins two results, such as 0 and
+        `add`. They give the op NumPy's options `where` and `initial`.
+    masked
+        `masked(x, where, axis, keepdims, **options)` gives the option `where` to an op with no `identity`.
     linear
         Whether a complex result is the op on the real part and on the imaginary part.
     small
@@ -59,48 +64,49 @@ class Reduction:
         A fast path on the CPU. `tuned(dtype, axes, **options)` returns a function that reduces an array that
         is not empty, or None to use the definition.
     kernel
-        `kernel(kernels, x, axes, **options)` replaces the definition in eager code, on every target. It gets
-        an empty `x` only if there is no definition.
+        `kernel(kernels, x, axes, **options)` replaces the definition in eager code, on every target. `x` is
+        never empty.
     lowering
         `lowering(trace, x, axes, **options)` replaces the definition in a trace. If it returns None, the
         compiled program calls the eager kernel.
-    dtype
-        Returns the dtype of the result from that of `x`. An option of that name overrides it.
     """
 
     def __init__(
         self,
         name: str,
-        definition: Definition | None,
+        definition: Definition,
         rule: Rule | None = None,
         *,
         empty: float | Callable[..., float] = math.nan,
         compares: bool = False,
+        identity: float | None = None,
+        combine: Callable[[Tensor, Tensor], Tensor] | None = None,
+        masked: Callable[..., Tensor] | None = None,
         linear: bool = False,
         small: Callable[..., Callable[[Array], Array]] | None = None,
         tuned: Callable[..., Callable[[Array], Array] | None] | None = None,
         kernel: Callable[..., Array] | None = None,
         lowering: Callable[..., Tensor | None] | None = None,
-        dtype: Callable[[dtypes.DType], dtypes.DType] | None = None,
     ) -> None:
         def forward(kernels: Any, x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> Array:
             out = self._compute(kernels, x, axes, options)
             return out if keepdims else out.squeeze(axes)
 
         def shape(x: Array, *, axes: Shape, keepdims: bool, **options: Any) -> tuple[Shape, dtypes.DType]:
-            return shapes.after_reduction(x.shape, axes, keepdims), self._result_dtype(x.dtype, options)
+            dtype = definition.result_dtype(x.dtype, **options)
+            return shapes.after_reduction(x.shape, axes, keepdims), dtype
 
         def lowered(trace: Any, x: Tensor, *, axes: Shape, keepdims: bool, **options: Any) -> Tensor | None:
-            out = None
             if lowering:
                 out = lowering(trace, x, axes, **options)
-            elif definition:
+            else:
                 out = definition.lower(trace, [x], axes, **options)
             return out if keepdims or out is None else out.squeeze(axes)
 
         self.name, self.compares = name, compares
-        self._definition: Any = definition
-        self._empty, self._linear, self._dtype = empty, linear, dtype
+        self._definition, self._empty, self._linear = definition, empty, linear
+        self.takes_mask = identity is not None or masked is not None
+        self._identity, self._combine, self._masked = identity, combine, masked
         self._small, self._tuned, self._kernel = small, tuned, kernel
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self.primitive = Primitive(name, forward, rule, stacks=True, shape=shape, lowering=lowered)
@@ -118,7 +124,7 @@ class Reduction:
         axes, all_options, small, large = self._plans.get(key) or self._plan(key, options)
         if trace or watching or out is not None or tensor._device is not CPU or not a.size:
             if self.compares and not count(a.shape, axes):
-                raise ValueError(f"{self.name}: shape {a.shape} has no elements along axis {axis}")
+                raise ValueError(f"{self.name}: shape {a.shape} has no elements along axis {axis} to compare")
             return store_if_out(apply(self.primitive, tensor, **all_options), out, self.name)
         if small and a.size < tuning.small_size:
             data = quiet().run(small, a)
@@ -152,10 +158,10 @@ class Reduction:
         return tuned or self._definition.cpu_reducer(source, axes, **options)
 
     def _compute(self, kernels: Any, x: Array, axes: Shape, options: dict[str, Any]) -> Array:
-        if self._kernel and (x.size or not self._definition):
-            return self._kernel(kernels, x, axes, **options)
         if not x.size:
             return self._result_of_empty(kernels, x, axes, options)
+        if self._kernel:
+            return self._kernel(kernels, x, axes, **options)
         is_complex = x.dtype.kind == "c"
         # The CPU's folds take no complex numbers.
         if (
@@ -173,63 +179,53 @@ class Reduction:
         return self._definition.run(kernels, [x], axes, **options)
 
     def _result_of_empty(self, kernels: Any, x: Array, axes: Shape, options: dict[str, Any]) -> Array:
-        out = targets.empty(
-            shapes.after_reduction(x.shape, axes), self._result_dtype(x.dtype, options), x.device
-        )
+        dtype = self._definition.result_dtype(x.dtype, **options)
+        out = targets.empty(shapes.after_reduction(x.shape, axes), dtype, x.device)
         if out.size:
             value = self._empty(**options) if callable(self._empty) else self._empty
             by_parts = self._linear and out.dtype.kind == "c"
             kernels.elementwise.assign(out, np.array(complex(value, value) if by_parts else value, out.dtype))
         return out
 
-    def _result_dtype(self, source: dtypes.DType, options: dict[str, Any]) -> dtypes.DType:
-        if self._dtype:
-            return options.get("dtype") or self._dtype(source)
-        return self._definition.result_dtype(source, **options)
+    def over_mask(
+        self, x: TensorLike, where: TensorLike, axis: Axes, keepdims: bool, out: Tensor | None, **options: Any
+    ) -> Tensor:
+        """Reduce only the elements that the mask `where` picks. The op must have `takes_mask`."""
+        if self._masked:
+            return store_if_out(self._masked(x, where, axis, keepdims, **options), out, self.name)
+        assert self._identity is not None
+        return self(masking.masked(x, where, self._identity, self.name), axis, keepdims, out, **options)
 
     def starting_from(
         self,
         initial: TensorLike | None,
-        combine: Callable[[Tensor, Tensor], Tensor],
-        x: Tensor,
+        x: TensorLike,
+        where: TensorLike,
         axis: Axes,
         keepdims: bool,
         out: Tensor | None,
         **options: Any,
     ) -> Tensor:
-        """Return the reduction, with `initial` combined into each result. `x` has already been masked."""
+        """Reduce as `over_mask` does, and combine `initial` into each result."""
+        assert self._identity is not None and self._combine is not None
+        x, combine = masking.masked(x, where, self._identity, self.name), self._combine
         if initial is None:
             if self.compares:
                 raise ValueError(f"{self.name}: where needs initial, for a slice in which it picks nothing")
             return self(x, axis, keepdims, out, **options)
         if self.compares and not count(x.shape, shapes.as_axes(axis, x.ndim, self.name)):
-            result, combine = x.sum(axis, x.dtype, keepdims=keepdims), add
+            result, combine = (
+                x.sum(axis, x.dtype, keepdims=keepdims),
+                add,
+            )  # zeros, to leave `initial`
         else:
             result = self(x, axis, keepdims, **options)
-        return store_if_out(combine(result, as_initial(initial, result, self.name)), out, self.name)
+        return store_if_out(combine(result, masking.as_initial(initial, result, self.name)), out, self.name)
 
 
 def store_if_out(result: Tensor, out: Tensor | None, op: str) -> Tensor:
     """Return `result`, or if `out` is given, store the result there and return `out`."""
     return result if out is None else as_target(out, op)._store(result, op)
-
-
-def position_kernel(largest: bool, skips_nan: bool = False) -> Callable[..., Array]:
-    """Return the `kernel` of argmax or one of its relatives.
-
-    The targets search one axis or all of them. Under `vmap`, "all" leaves out the leading batch axes, so the
-    others are flattened into one.
-    """
-
-    def kernel(kernels: Any, x: Array, axes: Shape) -> Array:
-        find = kernels.statistics.nanargmax if skips_nan else kernels.statistics.argmax
-        if len(axes) in (1, x.ndim):
-            return find(x, axes, largest)
-        batch = x.shape[: x.ndim - len(axes)]
-        rows = kernels.elementwise.contiguous(x).reshape((*batch, count(x.shape, axes)))
-        return find(rows, (len(batch),), largest).reshape(shapes.after_reduction(x.shape, axes))
-
-    return kernel
 
 
 def count(shape: Shape, axes: Shape) -> int:

@@ -16,24 +16,21 @@ from nbtensor._base import dtypes, shapes
 from nbtensor._base.dtypes import Array
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import apply
-from nbtensor._core.state import TensorLike, as_target, as_tensor, wrap
+from nbtensor._core.state import TensorLike, as_target, as_tensor
 from nbtensor._kernels.cpu import small_statistics
-from nbtensor._kernels.scalar.fold import Fold, position_of, totalling, truth_of
+from nbtensor._kernels.scalar.fold import position_of, totalling, truth_of
 from nbtensor._kernels.scalar.nest_writer import UNROLLED
-from nbtensor._kernels.scalar.program import Program, formula
 from nbtensor._ops.arithmetic import add, multiply
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import ones_like
 from nbtensor._ops.definition import Definition, Expr, extremum_of, folded
 from nbtensor._ops.join import concat
-from nbtensor._ops.masking import masked
 from nbtensor._ops.reducing import (
     BROADCAST_ALONG,
     Reduction,
     broadcast_along,
     broadcastable,
     count,
-    position_kernel,
     with_kept_axes,
 )
 from nbtensor._ops.selection import maximum, minimum, where
@@ -45,12 +42,9 @@ if TYPE_CHECKING:
 
 def split_among_ties(winners: Tensor, g: Tensor, axes: Shape) -> Tensor:
     """Split the cotangent `g` evenly among the elements that the mask `winners` picks along `axes`."""
-    return where(
-        winners,
-        broadcastable(g, winners.shape, axes)
-        / sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True),
-        0,
-    )
+    g = broadcastable(g, winners.shape, axes)
+    ties = sum(winners, axes, dtype=dtypes.computed(g.dtype), keepdims=True)
+    return where(winners, g / ties, 0)
 
 
 @Definition
@@ -59,7 +53,7 @@ def _sum(x: Expr, dtype: Any) -> Expr:
 
 
 def _total_kernel(kernels: Any, x: Array, axes: Shape, dtype: Any, combine: Any = "add") -> Array:
-    """Run the same fold through `total`, which also takes complex numbers and checks a product's range."""
+    """Run the definition's fold, but also take complex numbers, and check a product for overflow."""
     return kernels.statistics.total(x, axes, dtype or dtypes.summed(x.dtype), combine)
 
 
@@ -72,6 +66,8 @@ _SUM = Reduction(
     _sum,
     lambda g, shapes, axes: apply(BROADCAST_ALONG, g, shape=shapes[0], axes=axes),
     empty=0,
+    identity=0,
+    combine=add,
     small=_small_total,
     kernel=_total_kernel,
 )
@@ -104,7 +100,7 @@ def sum(
         dtype = total_dtype(x, dtype, out, "sum")
     if where is True and initial is None:
         return _SUM(x, axis, keepdims, out, dtype=dtype)
-    return _SUM.starting_from(initial, add, masked(x, where, 0, "sum"), axis, keepdims, out, dtype=dtype)
+    return _SUM.starting_from(initial, x, where, axis, keepdims, out, dtype=dtype)
 
 
 @Definition
@@ -151,6 +147,8 @@ _PROD = Reduction(
     _product,
     _product_rule,
     empty=1,
+    identity=1,
+    combine=multiply,
     small=functools.partial(_small_total, combine="multiply"),
     kernel=functools.partial(_total_kernel, combine="multiply"),
     lowering=_lower_product,
@@ -177,8 +175,7 @@ def prod(
     dtype = total_dtype(x, dtype, out, "prod")
     if where is True and initial is None:
         return _PROD(x, axis, keepdims, out, dtype=dtype)
-    x = masked(x, where, 1, "prod")
-    return _PROD.starting_from(initial, multiply, x, axis, keepdims, out, dtype=dtype)
+    return _PROD.starting_from(initial, x, where, axis, keepdims, out, dtype=dtype)
 
 
 def _extreme_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape) -> Tensor:
@@ -191,6 +188,8 @@ def _extremum(name: str, largest: bool) -> Reduction:
         Definition(lambda x: extremum_of(x, largest)),
         _extreme_rule,
         compares=True,
+        identity=-math.inf if largest else math.inf,
+        combine=maximum if largest else minimum,
         small=functools.partial(small_statistics.extreme, largest=largest),
     )
 
@@ -207,7 +206,7 @@ def max(
     initial: TensorLike | None = None,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the greatest element, or NaN if there is one. Ties share the gradient evenly.
+    """Return the greatest element, or NaN if any element is NaN. Ties share the gradient evenly.
 
     A mask `where` needs `initial`, which is the result where it picks nothing.
 
@@ -218,7 +217,7 @@ def max(
     """
     if where is True and initial is None:
         return _MAX(x, axis, keepdims, out)
-    return _MAX.starting_from(initial, maximum, masked(x, where, -math.inf, "max"), axis, keepdims, out)
+    return _MAX.starting_from(initial, x, where, axis, keepdims, out)
 
 
 _MIN = _extremum("min", largest=False)
@@ -233,7 +232,7 @@ def min(
     initial: TensorLike | None = None,
     where: TensorLike = True,
 ) -> Tensor:
-    """Return the least element, or NaN if there is one. Ties share the gradient evenly.
+    """Return the least element, or NaN if any element is NaN. Ties share the gradient evenly.
 
     A mask `where` needs `initial`, which is the result where it picks nothing.
 
@@ -244,38 +243,15 @@ def min(
     """
     if where is True and initial is None:
         return _MIN(x, axis, keepdims, out)
-    return _MIN.starting_from(initial, minimum, masked(x, where, math.inf, "min"), axis, keepdims, out)
-
-
-def _lower_position(trace: Any, x: Tensor, axes: Shape, largest: bool) -> Tensor:
-    """Write argmax with maxima of integer sort keys, since a graph has no fold that gives a position.
-
-    A key of up to 32 bits is packed into one integer with its position. A longer one takes a second pass.
-    """
-    int64, float64 = dtypes.int64, dtypes.float64
-    keys = trace.evaluate(position_of(x.dtype, largest).terms, [x])
-    reduced_shape = tuple(n if k in axes else 1 for k, n in enumerate(x.shape))
-    positions = wrap(trace.iota(reduced_shape, x.device), x.device)
-    if keys.dtype.itemsize <= 4 and positions.size < 1 << 32:
-        packed = formula("(x << 32) + (4294967295 - y)", (keys.dtype, int64), int64, int64)
-        unpacked = formula("~x & 4294967295", (int64, float64), int64)
-        return trace.fold(Fold(packed, "max", unpacked), [keys, positions], axes)
-    greatest = Fold(Program((keys.dtype,)), "max", formula("x", (keys.dtype, float64), keys.dtype))
-    best = trace.fold(greatest, [keys], axes)
-    negated = formula(f"select(x == y, -z, {-(1 << 62)})", (keys.dtype, keys.dtype, int64), int64)
-    first = Fold(negated, "max", formula("-x", (int64, float64), int64))
-    return trace.fold(first, [keys, best, positions], axes)
+    return _MIN.starting_from(initial, x, where, axis, keepdims, out)
 
 
 def _position(name: str, largest: bool) -> Reduction:
     return Reduction(
         name,
-        None,
+        Definition(lambda x: folded(position_of(x.dtype, largest), x)),
         compares=True,
         small=functools.partial(small_statistics.argmax, largest=largest),
-        kernel=position_kernel(largest),
-        lowering=functools.partial(_lower_position, largest=largest),
-        dtype=lambda _: dtypes.int64,
     )
 
 
@@ -319,6 +295,7 @@ _ANY = Reduction(
     "any",
     Definition(lambda x: folded(truth_of(x.dtype, every=False), x)),
     empty=False,
+    identity=False,
     small=functools.partial(small_statistics.truth, every=False),
 )
 
@@ -339,13 +316,14 @@ def any(
     >>> nbt.any([[0, 1], [1, 1]], axis=1)
     Tensor([ True,  True])
     """
-    return _ANY(x if where is True else masked(x, where, 0, "any"), axis, keepdims, out)
+    return _ANY(x, axis, keepdims, out) if where is True else _ANY.over_mask(x, where, axis, keepdims, out)
 
 
 _ALL = Reduction(
     "all",
     Definition(lambda x: folded(truth_of(x.dtype, every=True), x)),
     empty=True,
+    identity=True,
     small=functools.partial(small_statistics.truth, every=True),
 )
 
@@ -366,7 +344,7 @@ def all(
     >>> nbt.all([[0, 1], [1, 1]], axis=1)
     Tensor([False,  True])
     """
-    return _ALL(x if where is True else masked(x, where, 1, "all"), axis, keepdims, out)
+    return _ALL(x, axis, keepdims, out) if where is True else _ALL.over_mask(x, where, axis, keepdims, out)
 
 
 def total_dtype(x: TensorLike, dtype: DTypeLike | None, out: Tensor | None, op: str) -> dtypes.DType | None:

@@ -61,3 +61,38 @@ def test_an_empty_slice_gives_the_declared_value():
     assert_same(ROOT_MEAN_SQUARE(x, 1, False), np.full(2, np.nan, np.float32))
     assert_same(SHARE_NEAR_MAXIMUM(x, 1, False, margin=1.0), np.zeros(2))
     assert ROOT_MEAN_SQUARE(x, 0, False).shape == (0,)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin", "nanargmax", "nanargmin"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_definition_may_give_an_index(name, dtype):
+    values = VALUES.round().astype(dtype)  # with ties, and zeros of both signs
+    values[::2, 0, ::2] = np.nan
+
+    def indices(library, x):
+        find = getattr(library, name)
+        return find(x), find(x, -1), find(x, 1, keepdims=True), find(x.T, keepdims=True)
+
+    x, fused = nbt.Tensor(values), nbt.fuse(lambda x: indices(nbt, x), strict=True)
+    for eager, traced, expected in zip(indices(nbt, x), fused(x), indices(np, values), strict=True):
+        assert_same(eager, np.asarray(expected))
+        assert_same(traced, np.asarray(expected))
+    assert_same(nbt.vmap(getattr(nbt, name))(x), getattr(np, name)(values.reshape(len(values), -1), 1))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: nbt.fuse(f, strict=True), nbt.vmap])
+def test_nanargmax_raises_only_for_a_slice_that_is_all_nan(transform):
+    find = transform(lambda x: nbt.nanargmax(x, -1))
+    assert find(nbt.Tensor([[np.nan, -np.inf], [-np.inf, np.nan]])).tolist() == [1, 0]
+    with pytest.raises(ValueError, match="nothing but NaN"):
+        find(nbt.Tensor([[1.0, 2.0], [np.nan, np.nan]]))
+
+
+def test_a_reduction_with_an_identity_skips_what_a_traced_mask_leaves_out():
+    def statistics(x):
+        rows = x[x[:, 0] > 0]
+        return nbt.nanmax(rows), nbt.nanmin(rows, 0), nbt.nanmean(rows), nbt.nanstd(rows, 0)
+
+    x = nbt.Tensor([[1.0, np.nan], [-5.0, 9.0], [3.0, 2.0]])
+    for traced, eager in zip(nbt.fuse(statistics, strict=True)(x), statistics(x), strict=True):
+        assert_close(traced, eager.numpy())

@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 
 from nbtensor._base import dtypes, shapes
-from nbtensor._base.dtypes import Array, DType, int64
+from nbtensor._base.dtypes import Array, DType
 from nbtensor._base.quiet import quiet
 from nbtensor._base.shapes import Shape
 from nbtensor._kernels.cpu import elementwise, tuning
 from nbtensor._kernels.cpu import small_statistics as small
 from nbtensor._kernels.cpu.reduce import reduce
 from nbtensor._kernels.recording import is_clear
-from nbtensor._kernels.scalar.fold import out_of_range, position_of, position_of_number, totalling
+from nbtensor._kernels.scalar.fold import out_of_range, totalling
 from nbtensor._kernels.scalar.program import Program
 from nbtensor._runtime import buffer_pool
 
@@ -42,24 +42,6 @@ def by_parts(linear: Callable[[Array], Array], x: Array, axes: Shape, dtype: DTy
     out = buffer_pool.empty(shapes.after_reduction(x.shape, axes), dtype)
     elementwise.assign(out[..., None].view(dtypes.real_of(dtype)), linear(x[..., None].view(x.real.dtype)))
     return out
-
-
-def argmax(x: Array, axes: Shape, largest: bool) -> Array:
-    """Return argmax, or argmin unless `largest`, over one axis or all of them. The first NaN wins."""
-    if tuning.left_to_numpy(x.size, x.dtype):
-        return small.argmax(x.dtype, axes, True, largest)(x)
-    return reduce(position_of(x.dtype, largest), [x], axes)
-
-
-def nanargmax(x: Array, axes: Shape, largest: bool) -> Array:
-    """Return nanargmax, or nanargmin unless `largest`, over one axis or all of them."""
-    if not x.size:
-        return np.empty(shapes.after_reduction(x.shape, axes), int64)
-    found = reduce(position_of_number(x.dtype, largest), [x], axes)
-    chosen = np.take_along_axis(x, found, axes[0]) if len(axes) == 1 else x.flat[found.item()]
-    if np.isnan(chosen).any():
-        raise ValueError(f"nanarg{'max' if largest else 'min'}: a slice holds nothing but NaN")
-    return found
 
 
 def is_within(x: Array, floor: float = -1) -> bool:

@@ -5,21 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
-
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._base.dtypes import DType
 from nbtensor._base.shapes import Shape
-from nbtensor._kernels.cuda import elementwise, memory
+from nbtensor._kernels.cuda import elementwise
 from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
-from nbtensor._kernels.scalar.fold import (
-    extreme_number,
-    extreme_of,
-    position_of,
-    position_of_number,
-    totalling,
-)
+from nbtensor._kernels.scalar.fold import extreme_of, totalling
 from nbtensor._kernels.scalar.program import Program
 
 
@@ -42,18 +34,5 @@ def by_parts(
 
 
 def extreme(x: DeviceArray, axes: Shape, largest: bool) -> DeviceArray:
+    """Return the maximum of `x`, or the minimum unless `largest`."""
     return reduce(extreme_of(Program((x.dtype,)), largest), [x], axes)
-
-
-def argmax(x: DeviceArray, axes: Shape, largest: bool) -> DeviceArray:
-    """Return argmax, or argmin unless `largest`, over one axis or all of them. The first NaN wins."""
-    return reduce(position_of(x.dtype, largest), [x], axes)
-
-
-def nanargmax(x: DeviceArray, axes: Shape, largest: bool) -> DeviceArray:
-    """Return nanargmax, or nanargmin unless `largest`, over one axis or all of them."""
-    if x.size:
-        extremes = reduce(extreme_number(x.dtype, largest), [x], axes)
-        if np.isnan(memory.download(extreme(extremes, tuple(range(x.ndim)), True))).any():
-            raise ValueError(f"nanarg{'max' if largest else 'min'}: a slice holds nothing but NaN")
-    return reduce(position_of_number(x.dtype, largest), [x], axes)
