@@ -1,4 +1,4 @@
-"""An op as the graph knows it: a forward function on arrays, and a derivative rule for each input."""
+"""A primitive op: a forward function on arrays, and a derivative rule for each input."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ all the inputs at those positions in one call, and returns a list.
 
 
 Saves: TypeAlias = tuple[tuple[str, int | slice | None], ...]
-"""The values to save: each name, and its input's position. None is the result, and `~k` is result `k`."""
+"""The values to save, each as its name and its position among the inputs.
+
+A slice stands for a starred input, None for the result, and `~k` for result `k` of several.
+"""
 
 
 class IndexedCotangent(NamedTuple):
@@ -48,7 +51,7 @@ class ResultCotangent(NamedTuple):
 
 
 class Derivative(NamedTuple):
-    """A rule, the names of its parameters, and the place among the inputs of each that must be saved."""
+    """A rule, the names of its parameters, and which of those are saved values."""
 
     rule: Rule
     needs: tuple[str, ...]
@@ -74,7 +77,8 @@ class Primitive:
     consumes
         The rules get a C-contiguous cotangent that nothing else refers to, and the last may write to it.
     replays
-        False if the result was computed elsewhere, so that `forward` only names the inputs.
+        Whether `forward` can compute the result again. If the caller computes the result itself, this is
+        False, and `forward` only names the inputs.
     copies_on_write
         A later write to a saved value copies it first, and so does not make the gradient raise.
     results, auxiliary
@@ -92,9 +96,10 @@ class Primitive:
         `batching(flags, size, **options)` is told which inputs are batched, and returns which must be, and
         the options that change.
     tangent
-        A Jacobian-vector product, which is optional but may make forward mode quicker. It takes a dict of
-        tangents by position, and a function that returns what a rule could name, or "zero" in the result's
-        type. For several results it returns a list.
+        A Jacobian-vector product, which is optional but may make forward mode quicker. In
+        `tangent(given, named)`, `given` has the inputs' tangents by position, and `named(name)` returns any
+        value that a rule could ask for, or for "zero", zeros like the result. With several results,
+        `tangent` returns a list.
 
     Attributes
     ----------
@@ -136,8 +141,10 @@ class Primitive:
         places: dict[str, int | slice | None] = {name: k for k, name in enumerate(inputs)}
         if code.co_flags & _STARRED and len(inputs) == code.co_argcount - 1:
             places[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = slice(len(inputs), None)
-        made = {name: ~k for k, name in enumerate(results)} if isinstance(results, tuple) else {}
-        self.rules = [_described(rule, {**places, "out": None, **made}) if rule else None for rule in rules]
+        by_result = {name: ~k for k, name in enumerate(results)} if isinstance(results, tuple) else {}
+        self.rules = [
+            _derivative_of(rule, {**places, "out": None, **by_result}) if rule else None for rule in rules
+        ]
         self.rules += [None] * (len(places) - len(rules))
         self.last_bit = 1 << len(self.rules) >> 1  # the last rule's bit in the keys of `saves`
         self.saves = _SavesByInputs(self.rules)
@@ -145,7 +152,7 @@ class Primitive:
 
 
 class _SavesByInputs(dict[int, Saves]):
-    """What must be saved. The key has a bit for each rule whose input needs a gradient."""
+    """A cache of the values to save, whose key has a bit set for each input that needs a gradient."""
 
     def __init__(self, rules: list[Derivative | None]) -> None:
         self._rules = rules
@@ -161,7 +168,7 @@ def like_first(x: Any, *_: Any, **__: Any) -> tuple[tuple[int, ...], Any]:
 
 
 def slicing_primitive(name: str, forward: Callable[..., Any]) -> Primitive:
-    """A view op that shows some elements of its input, once each. Its one option is `key`."""
+    """Return a view op that shows some elements of its input, once each. Its one option is `key`."""
     primitive: Primitive = Primitive(
         name, forward, lambda g, key: IndexedCotangent(g, ((primitive, {"key": key}),)), one_to_one=True
     )
@@ -171,7 +178,7 @@ def slicing_primitive(name: str, forward: Callable[..., Any]) -> Primitive:
 _STARRED = 0x04  # the flag on the code of a function that takes *arguments
 
 
-def _described(rule: Rule, places: dict[str, int | slice | None]) -> Derivative:
+def _derivative_of(rule: Rule, places: dict[str, int | slice | None]) -> Derivative:
     needs = rule.__code__.co_varnames[1 : rule.__code__.co_argcount]
     return Derivative(rule, needs, tuple((name, places[name]) for name in needs if name in places))
 

@@ -51,9 +51,9 @@ def rad2deg(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _RAD2DEG.unary(x, out)
 
 
-# sinc'(x) / x as a series in x**2, highest term first. It is exact to rounding for abs(x) < _NEAR.
+# sinc'(x) / x as a series in x**2, highest term first. It is exact to rounding within the radius.
 _SERIES = [2 * k * (-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(8, 0, -1)]
-_NEAR = 0.2
+_SERIES_RADIUS = 0.2
 
 
 def _sinc_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def _sinc_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     series = functools.reduce(
         lambda total, c: total * square + c, _SERIES[2:], square * _SERIES[0] + _SERIES[1]
     )
-    return chain(g, where(abs(x) < _NEAR, x * series, (cos(math.pi * x) - out) / x))
+    return chain(g, where(abs(x) < _SERIES_RADIUS, x * series, (cos(math.pi * x) - out) / x))
 
 
 def _sinc(x: Array) -> Array:

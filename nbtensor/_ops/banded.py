@@ -16,10 +16,7 @@ from nbtensor._core.state import TensorLike, as_tensors
 from nbtensor._ops.creation import arange, zeros_like
 from nbtensor._ops.index import take
 from nbtensor._ops.join import concat
-from nbtensor._ops.matrix_operands import (
-    System,
-    rows_shape,
-)
+from nbtensor._ops.matrix_operands import System, rows_shape
 from nbtensor._ops.selection import where
 from nbtensor._ops.views import broadcast_to
 
@@ -62,7 +59,7 @@ def _banded_rule(
     return [for_b if position else -_band_products(*pair, below, above) for position in positions]
 
 
-# Its right-hand sides and solutions are rows.
+# A solve from the factors. Its right-hand sides and solutions are rows, and `bands` only takes the gradient.
 _BANDED: Primitive = Primitive(
     "solve_banded",
     lambda kernels, bands, b, factors, pivots, **options: kernels.solvers.solve_banded(
@@ -95,11 +92,14 @@ def solve_banded(l_and_u: tuple[int, int], ab: TensorLike, b: TensorLike, /) -> 
     """
     counts = shapes.as_ints(l_and_u, "l_and_u", "solve_banded")
     if len(counts) != 2 or min(counts) < 0:
-        raise ValueError(f"solve_banded: l_and_u must be two counts of diagonals, not {l_and_u!r}")
+        raise ValueError(
+            f"solve_banded: l_and_u must be two counts of diagonals, neither negative, not {l_and_u!r}"
+        )
     system = System.of(ab, b, "solve_banded", square=False, axis=-1)
     if system.a.shape[-2] != sum(counts) + 1:
         raise ValueError(
-            f"solve_banded: {counts} needs {sum(counts) + 1} rows of bands, got shape {system.a.shape}"
+            f"solve_banded: l_and_u={counts} needs {sum(counts) + 1} rows of bands, "
+            f"but ab has shape {system.a.shape}"
         )
     return _solution(system, counts[0], counts[1], "solve_banded")
 

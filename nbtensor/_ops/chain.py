@@ -18,6 +18,7 @@ from nbtensor._ops.signatures import floating
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
+# `x * y` for a cotangent `x`, but zero wherever `x` is.
 chain: Callable[[Any, Any], Tensor] = Elementwise(
     "chain",
     "chain(x, y)",
@@ -30,6 +31,7 @@ chain: Callable[[Any, Any], Tensor] = Elementwise(
     cheap=True,
 ).binary
 
+# `x / y`, but zero wherever `x` is.
 chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     "chain_over",
     "select(x == like(x, 0), x, x / y)",
@@ -42,7 +44,7 @@ chain_over: Callable[[Any, Any], Tensor] = Elementwise(
     cheap=True,
 ).binary
 
-# A zero on either side masks the other. In a second derivative, both factors are cotangents.
+# `x * y`, but zero wherever either is. In a second derivative, both factors are cotangents.
 chain_either: Callable[[Any, Any], Tensor] = Elementwise(
     "chain_either",
     "chain_either(x, y)",

@@ -12,16 +12,8 @@ from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike
 from nbtensor._kernels import cpu
 from nbtensor._ops.diagonals import SMALL_MASK, small_triangle, tril
-from nbtensor._ops.matrix_operands import (
-    System,
-    in_precision_of,
-    lapack_operand,
-)
-from nbtensor._ops.matrix_rules import (
-    adjoint,
-    hermitian,
-    lower_triangle_gradient,
-)
+from nbtensor._ops.matrix_operands import System, in_precision_of, lapack_operand
+from nbtensor._ops.matrix_rules import adjoint, hermitian, lower_triangle_gradient
 from nbtensor._ops.triangular import check_nonsingular, solve_triangle
 
 if TYPE_CHECKING:
@@ -95,7 +87,7 @@ def cho_solve(c_and_lower: tuple[TensorLike, bool], b: TensorLike, /) -> Tensor:
     Tensor([1., 1.])
     """
     if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2 or np.ndim(c_and_lower[1]):
-        raise TypeError("cho_solve: needs a pair of a factor and whether it is lower, as cho_factor returns")
+        raise TypeError("cho_solve: the first argument must be the pair (c, lower) that cho_factor returns")
     system = System.of(c_and_lower[0], b, "cho_solve")
     check_nonsingular(system.a, "cho_solve")
     factor = system.a if c_and_lower[1] else adjoint(system.a)

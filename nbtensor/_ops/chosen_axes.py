@@ -72,8 +72,8 @@ def cross(
     """
     x, y = as_tensors((x, y), "cross")
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    found = products.cross(_axis_last(x, axisa), _axis_last(y, axisb))
-    return moveaxis(found, -1, shapes.as_axis(axisc, found.ndim, "cross"))
+    result = products.cross(_axis_last(x, axisa), _axis_last(y, axisb))
+    return moveaxis(result, -1, shapes.as_axis(axisc, result.ndim, "cross"))
 
 
 def _axis_last(x: Tensor, axis: int) -> Tensor:

@@ -187,7 +187,8 @@ def isfinite(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 def _close(x: Array, y: Array, rtol: Array, atol: Array) -> Array:
-    return (x == y) | (np.abs(x - y) <= (atol + rtol * np.abs(y)).real) & np.isfinite(x) & np.isfinite(y)
+    is_near = np.abs(x - y) <= (atol + rtol * np.abs(y)).real
+    return (x == y) | (is_near & np.isfinite(x) & np.isfinite(y))
 
 
 _CLOSE = "(x == y) | (abs(x - y) <= {} * abs(y)) & (abs(x) < math.inf) & (abs(y) < math.inf)"
@@ -210,7 +211,9 @@ def isclose(
     Tensor([ True, False,  True])
     """
     close = _ISCLOSE(x, y, rtol, atol)
-    return close | isnan(x).to(close.device) & isnan(y).to(close.device) if equal_nan else close
+    if not equal_nan:
+        return close
+    return close | (isnan(x).to(close.device) & isnan(y).to(close.device))
 
 
 def allclose(

@@ -36,6 +36,7 @@ def product_shape(x: Any, y: Any, **_: Any) -> tuple[Shape, DType]:
 
 
 def _as_matrices(x: Array, labels: str, wanted: str) -> Array:
+    """View `x`, whose last axes have `labels`, as matrices whose two axes are labelled `wanted`."""
     if len(labels) == 2:
         return x if labels == wanted else x.swapaxes(-2, -1)
     if not labels:
@@ -49,12 +50,13 @@ def _result_shape(shape: Shape, labels: str) -> Shape:
 
 
 def _suits_blas(x: Array) -> bool:
+    """Return whether BLAS can read `x` in place."""
     least = min(x.strides)
     return least > 0 if x.ndim == 1 else least == x.itemsize
 
 
 def _are_small_rows(x: Array, y: Array) -> bool:
-    """Return whether to use NumPy's `vecdot`, which conjugates complex numbers and sums halves as halves."""
+    """Return whether NumPy's `vecdot` will do. It would conjugate, and would sum float16 in float16."""
     is_real = x.dtype is y.dtype and x.dtype.char in "fd"
     return is_real and x.size < tuning.small_size and (y.ndim == 1 or x.shape == y.shape)
 
@@ -110,7 +112,7 @@ def _forward(left: str, right: str) -> Callable[..., Array]:
     return forward
 
 
-def _labelled(first: str, second: str, result: str) -> tuple[str, str]:
+def _product_key(first: str, second: str, result: str) -> tuple[str, str]:
     """Return the key in `PRODUCTS` for operands with any labels. In `result`, those of `first` come first."""
     return (
         "".join("i" if label in result else "k" for label in first),
@@ -132,7 +134,7 @@ def _on_arrays(left: str, right: str, result: str) -> Callable[..., list[Array] 
     gradient_products = []
     for own, other, is_left in (left, right, True), (right, left, False):
         cotangent_first, first, second = _gradient_factors(own, other, result, is_left)
-        gradient_products.append((cotangent_first, _forward(*_labelled(first, second, own))))
+        gradient_products.append((cotangent_first, _forward(*_product_key(first, second, own))))
 
     def rules(
         g: Array, positions: Sequence[int], x: Any = None, y: Any = None, shapes: Any = None
@@ -154,9 +156,10 @@ def _pullback(own: str, other: str, result: str, is_left: bool) -> Callable[[Ten
     The rule takes the cotangent, the other operand, and the shape of this one.
     """
     cotangent_first, first, second = _gradient_factors(own, other, result, is_left)
-    key = _labelled(first, second, own)
+    key = _product_key(first, second, own)
+    # To sum over a stack, each factor's stack and summed axes are merged into one axis, labelled `*`.
     rests = ["".join(label for label in labels if label in own) for labels in (first, second)]
-    merged = _labelled("*" + rests[0], "*" + rests[1], own)
+    merged = _product_key("*" + rests[0], "*" + rests[1], own)
     can_merge = first.endswith(rests[0]) and second.endswith(rests[1])
 
     def pull_back(g: Tensor, factor: Tensor, shape: Shape) -> Tensor:
@@ -173,7 +176,7 @@ def _pullback(own: str, other: str, result: str, is_left: bool) -> Callable[[Ten
 
 
 def _primitive(left: str, right: str) -> Primitive:
-    both, is_plain = left + right, (left, right) == ("ik", "kj")
+    both, is_matmul = left + right, (left, right) == ("ik", "kj")
     result = both.replace("k", "")
     left_rule, right_rule = _pullback(left, right, result, True), _pullback(right, left, result, False)
 
@@ -182,7 +185,7 @@ def _primitive(left: str, right: str) -> Primitive:
         return _result_shape(whole, both), dtype
 
     def lowering(trace: Any, x: Tensor, y: Tensor) -> Tensor | None:
-        if is_plain:
+        if is_matmul:
             return trace.matmul(x, y)
         a = x if left == "ik" else wrap(_as_matrices(x._array, left, "ik"), x._device)
         b = y if right == "kj" else wrap(_as_matrices(y._array, right, "kj"), y._device)
@@ -197,7 +200,7 @@ def _primitive(left: str, right: str) -> Primitive:
         _forward(left, right),
         lambda g, y, shapes: left_rule(g, y, shapes[0]),
         lambda g, x, shapes: right_rule(g, x, shapes[1]),
-        stacks=is_plain,
+        stacks=is_matmul,
         shape=shape,
         lowering=lowering,
     )

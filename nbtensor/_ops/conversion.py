@@ -23,7 +23,7 @@ from nbtensor._ops.layout import Order, axes_in, is_dense
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-# The reverse walk gives each gradient the dtype and device of its tensor.
+# The rule is the identity, since the backward pass gives each gradient the dtype and device of its tensor.
 _COPY = Primitive(
     "copy",
     lambda _, x, *, dtype, device: targets.moved(x, dtype, device),
@@ -95,8 +95,8 @@ def array(
     axes, shared = axes_in(x, order, "array"), x is data or x._storage is not None
     if (copy and shared) or (order in ("C", "F") and not is_dense(x, axes)):
         if copy is False:
-            raise ValueError(f"array: copy=False, but this data is not in order {order!r}")
-        x = _copied_in(x, axes)
+            raise ValueError(f"array: copy=False, but this data is not in order {order!r}; pass copy=None")
+        x = _copy_in_order(x, axes)
     if (missing := shapes.as_int(ndmin, "ndmin", "array") - x.ndim) > 0:
         x = x[(None,) * missing]
     return requires_grad_(detach(x)) if requires_grad and not is_tracked(x) else x
@@ -112,11 +112,11 @@ def convert(
     shared = x is data or x._storage is not None
     differs = (wanted is not None and wanted != x.dtype) or (place is not None and place is not x._device)
     if copy is False and (differs or not shared):
-        raise ValueError(f"{op}: copy=False, but this data cannot be used without a copy")
+        raise ValueError(f"{op}: copy=False, but this data cannot be used without a copy; pass copy=None")
     if wanted is not None and x.dtype.kind == "c" and wanted.kind not in "bc":
         dtypes.require_real(x.dtype, f"{op} to {wanted}")
     if differs or (copy and shared):
-        x = _copied(x, wanted, place or x._device)
+        x = _copy_as(x, wanted, place or x._device)
     if requires_grad and not is_tracked(x):
         return requires_grad_(detach(x) if x is data else x)
     return x
@@ -144,14 +144,14 @@ def astype(
     """
     x, dtype = as_tensor(x, "astype"), dtypes.as_dtype(dtype, "astype")
     if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
-        raise TypeError(f"astype: cannot cast {x.dtype} to {dtype} by the rule {casting!r}")
+        raise TypeError(f"astype: cannot cast {x.dtype} to {dtype} with casting={casting!r}")
     if device is None and x._array.dtype.kind != "c":
-        result = _copied(x, dtype, x._device) if copy or dtype != x._array.dtype else x
+        result = _copy_as(x, dtype, x._device) if copy or dtype != x._array.dtype else x
     else:
         result = convert(x, dtype, device, copy or None, False, "astype")
     if order == "K" or is_dense(result, axes := axes_in(x, order, "astype")):
         return result
-    return _copied_in(result, axes)
+    return _copy_in_order(result, axes)
 
 
 def copy(x: TensorLike, /, order: Order = "C") -> Tensor:
@@ -166,17 +166,17 @@ def copy(x: TensorLike, /, order: Order = "C") -> Tensor:
     Tensor([1, 2])
     """
     x = as_tensor(x, "copy")
-    return _copied(x, None, x._device) if order == "C" else _copied_in(x, axes_in(x, order, "copy"))
+    return _copy_as(x, None, x._device) if order == "C" else _copy_in_order(x, axes_in(x, order, "copy"))
 
 
-def _copied_in(x: Tensor, axes: shapes.Shape) -> Tensor:
+def _copy_in_order(x: Tensor, axes: shapes.Shape) -> Tensor:
     """Return a copy whose memory has the `axes` in this order, from slowest to fastest."""
     if axes == tuple(range(x.ndim)):
         return copy(x)
     return copy(x.transpose(axes)).transpose(shapes.inverse_order(axes))
 
 
-def _copied(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
+def _copy_as(x: Tensor, dtype: dtypes.DType | None, device: str) -> Tensor:
     trace, watching, _ = current_mode()
     if trace is None and device is CPU is x._device:
         result = untraced(cpu.elementwise.copy(x._array, dtype))

@@ -55,7 +55,8 @@ def _band(kernels: Any, x: Array, taps: Array, start: int, count: int) -> Array:
 
 def _correlation(kernels: Any, x: Array, taps: Array, *, start: int, count: int) -> Array:
     """`out[i]` is the sum of `x[start + i + j] * taps[j]` over each `j` that stays within `x`."""
-    taps, inner = kernels.elementwise.contiguous(taps), x.shape[-1] - taps.shape[-1] - start + 1
+    taps = kernels.elementwise.contiguous(taps)
+    inner = x.shape[-1] - taps.shape[-1] - start + 1  # the first result whose window passes the end of `x`
     cuts = {0, count}
     if count > BAND:  # cut so that the middle is not copied, and the ends skip most of their padding
         cuts |= {*range(0, -start, BAND), *range(inner, count, BAND), -start}
@@ -111,6 +112,7 @@ def correlate(x: TensorLike, y: TensorLike, /, mode: Mode = "valid") -> Tensor:
 
 
 def _vectors(x: TensorLike, y: TensorLike, mode: str, op: str, least_ndim: int) -> list[Tensor]:
+    """Check the arguments, and return two vectors of one precision. A real one stays real."""
     pair = as_tensors((x, y), op)
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"{op}: mode must be 'full', 'same' or 'valid', not {mode!r}")

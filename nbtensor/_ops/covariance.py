@@ -49,14 +49,16 @@ def average(
     x = as_tensor(x, "average", device_of([weights]))
     axes = shapes.as_ordered_axes(axis, x.ndim, "average")
     if weights is None:
-        found = mean(x, axes, keepdims=keepdims)
+        result = mean(x, axes, keepdims=keepdims)
         if not returned:
-            return found
-        return found, full(found.shape, count(x.shape, axes), found.dtype, device=x.device)
+            return result
+        return result, full(result.shape, count(x.shape, axes), result.dtype, device=x.device)
     weights = as_tensor(weights, "average", x.device)
     if weights.shape != x.shape:
         if axis is None:
-            raise TypeError(f"average: needs an axis for weights of shape {weights.shape} on {x.shape}")
+            raise TypeError(
+                f"average: the weights have shape {weights.shape}, but x has {x.shape}; give their axis"
+            )
         if weights.shape != tuple(x.shape[k] for k in axes):
             raise ValueError(f"average: weights of shape {weights.shape} do not fit axis {axis} of {x.shape}")
         weights = permute_dims(weights, shapes.inverse_order(axes))
@@ -65,8 +67,8 @@ def average(
     weights = weights.astype(dtypes.computed(dtype), copy=False)
     total = sum(weights, axes, keepdims=keepdims)
     check(total == 0, raiser(ZeroDivisionError, "average: the weights sum to zero"))
-    found = (sum(x * weights, axes, keepdims=keepdims) / total).astype(dtype, copy=False)
-    return (found, broadcast_to(total, found.shape).astype(dtype)) if returned else found
+    result = (sum(x * weights, axes, keepdims=keepdims) / total).astype(dtype, copy=False)
+    return (result, broadcast_to(total, result.shape).astype(dtype)) if returned else result
 
 
 def cov(
@@ -176,10 +178,10 @@ def _covariance(
     rows = rows.astype(dtypes.computed(dtype), copy=False)
     if weights is None:
         centred = rows - mean(rows, 1, keepdims=True)
-        found = centred @ conjugated(centred).T / max(rows.shape[1] - ddof, 0)
+        result = centred @ conjugated(centred).T / max(rows.shape[1] - ddof, 0)
     else:
         centred, total = rows - average(rows, 1, weights, keepdims=True), sum(weights)
         lost = ddof if importance is None else ddof * sum(weights * importance) / total
-        found = centred @ conjugated(centred * weights).T / (total - lost).clip(0)
-        dtype = found.dtype
-    return found.astype(dtype, copy=False).squeeze()
+        result = centred @ conjugated(centred * weights).T / (total - lost).clip(0)
+        dtype = result.dtype
+    return result.astype(dtype, copy=False).squeeze()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def created(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
+def wrap_new(data: Array, device: str | None, requires_grad: bool, op: str) -> Tensor:
     """Wrap a new array as a tensor on `device`, uploading it if need be."""
     dtypes.as_dtype(data.dtype, op)
     place = _device(device, op)
@@ -33,6 +33,7 @@ def created(data: Array, device: str | None, requires_grad: bool, op: str) -> Te
 
 
 def as_count(value: Any, what: str, op: str) -> int:
+    """Return the argument `what` as an integer that is not negative."""
     if (count := shapes.as_int(value, what, op)) < 0:
         raise ValueError(f"{op}: {what} cannot be negative, got {count}")
     return count
@@ -51,7 +52,7 @@ def _is_host(device: str | None) -> bool:
     return (device is None or device is devices.CPU) and current_mode()[TRACE] is None
 
 
-def _new(data: Array, requires_grad: bool) -> Tensor:
+def _wrap_host(data: Array, requires_grad: bool) -> Tensor:
     return requires_grad_(untraced(data), requires_grad) if requires_grad else untraced(data)
 
 
@@ -60,30 +61,28 @@ def _always_fits(value: Any) -> bool:
     return (type(value) is int or type(value) is float) and 0 <= value < 128
 
 
-def _filled(
+def _full(
     shape: Any, value: Any, dtype: DTypeLike | None, device: str | None, requires_grad: bool, op: str
 ) -> Tensor:
     sizes = shapes.as_shape(shape, op)
     if _is_host(device) and _always_fits(value):
         kind = dtypes.as_dtype(type(value) if dtype is None else dtype, op)
-        return _new(cpu.elementwise.full_of(sizes, value, kind), requires_grad)
+        return _wrap_host(cpu.elementwise.full_of(sizes, value, kind), requires_grad)
     fill = convert(value, dtype, device, None, False, op)
     if fill.ndim or is_tracked(fill) or tracing():
         return convert(broadcast_to(fill, sizes), None, None, True, requires_grad, op)
-    return created(
+    return wrap_new(
         kernels_for(fill.device).elementwise.full(sizes, fill._array), fill.device, requires_grad, op
     )
 
 
-def _filled_like(
+def _full_like(
     x: TensorLike, value: Any, dtype: DTypeLike | None, device: str | None, requires_grad: bool, op: str
 ) -> Tensor:
     a = (x := as_tensor(x, op))._array
     if dtype is None and _is_host(device or x._device) and _always_fits(value):
-        return _new(cpu.elementwise.full_of(a.shape, value, a.dtype), requires_grad)
-    return _filled(
-        a.shape, value, a.dtype if dtype is None else dtype, device or x._device, requires_grad, op
-    )
+        return _wrap_host(cpu.elementwise.full_of(a.shape, value, a.dtype), requires_grad)
+    return _full(a.shape, value, a.dtype if dtype is None else dtype, device or x._device, requires_grad, op)
 
 
 def empty(
@@ -102,8 +101,8 @@ def empty(
     """
     sizes, kind = shapes.as_shape(shape, "empty"), _dtype(dtype, "empty") or dtypes.float64
     if _is_host(device):
-        return _new(buffer_pool.empty(sizes, kind), requires_grad)
-    return created(targets.empty(sizes, kind, _device(device, "empty")), device, requires_grad, "empty")
+        return _wrap_host(buffer_pool.empty(sizes, kind), requires_grad)
+    return wrap_new(targets.empty(sizes, kind, _device(device, "empty")), device, requires_grad, "empty")
 
 
 def zeros(
@@ -122,9 +121,9 @@ def zeros(
     """
     is_host = _is_host(device)
     if not is_host and (devices.is_cuda(_device(device, "zeros")) or tracing()):
-        return _filled(shape, 0.0, dtype, device, requires_grad, "zeros")
+        return _full(shape, 0.0, dtype, device, requires_grad, "zeros")
     data = buffer_pool.reclaiming(np.zeros, shapes.as_shape(shape, "zeros"), _dtype(dtype, "zeros"))
-    return _new(data, requires_grad) if is_host else created(data, device, requires_grad, "zeros")
+    return _wrap_host(data, requires_grad) if is_host else wrap_new(data, device, requires_grad, "zeros")
 
 
 def ones(
@@ -141,7 +140,7 @@ def ones(
     >>> nbt.ones(2)
     Tensor([1., 1.])
     """
-    return _filled(shape, 1.0, dtype, device, requires_grad, "ones")
+    return _full(shape, 1.0, dtype, device, requires_grad, "ones")
 
 
 def full(
@@ -159,7 +158,7 @@ def full(
     >>> nbt.full(2, 7)
     Tensor([7, 7])
     """
-    return _filled(shape, fill_value, dtype, device, requires_grad, "full")
+    return _full(shape, fill_value, dtype, device, requires_grad, "full")
 
 
 def empty_like(
@@ -179,7 +178,7 @@ def empty_like(
     """
     a = (x := as_tensor(x, "empty_like"))._array
     if dtype is None and _is_host(device or x._device):
-        return _new(buffer_pool.empty(a.shape, a.dtype), requires_grad)
+        return _wrap_host(buffer_pool.empty(a.shape, a.dtype), requires_grad)
     kind = a.dtype if dtype is None else dtype
     return empty(a.shape, kind, device=device or x._device, requires_grad=requires_grad)
 
@@ -199,7 +198,7 @@ def zeros_like(
     >>> nbt.zeros_like([1, 2])
     Tensor([0, 0])
     """
-    return _filled_like(x, 0, dtype, device, requires_grad, "zeros_like")
+    return _full_like(x, 0, dtype, device, requires_grad, "zeros_like")
 
 
 def ones_like(
@@ -217,7 +216,7 @@ def ones_like(
     >>> nbt.ones_like([1, 2])
     Tensor([1, 1])
     """
-    return _filled_like(x, 1, dtype, device, requires_grad, "ones_like")
+    return _full_like(x, 1, dtype, device, requires_grad, "ones_like")
 
 
 def full_like(
@@ -236,7 +235,7 @@ def full_like(
     >>> nbt.full_like([1.0, 2.0], 7)
     Tensor([7., 7.])
     """
-    return _filled_like(x, fill_value, dtype, device, requires_grad, "full_like")
+    return _full_like(x, fill_value, dtype, device, requires_grad, "full_like")
 
 
 def arange(
@@ -271,7 +270,7 @@ def arange(
         return requires_grad_(
             numbers if bounds[::2] == [0, 1] else numbers * bounds[2] + bounds[0], requires_grad
         )
-    return created(
+    return wrap_new(
         buffer_pool.reclaiming(np.arange, *bounds, dtype=_dtype(dtype, "arange")),
         device,
         requires_grad,
@@ -300,7 +299,7 @@ def eye(
     rows, columns = shapes.as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
     place = _device(device, "eye")
     if not devices.is_cuda(place):
-        return created(
+        return wrap_new(
             buffer_pool.reclaiming(np.eye, rows, columns, k, _dtype(dtype, "eye")),
             device,
             requires_grad,
@@ -314,7 +313,10 @@ def eye(
 def _number(value: Any, op: str) -> Any:
     x = as_tensor(value, op)
     if x.ndim or is_tracked(x):
-        raise TypeError(f"{op}: bounds must be plain numbers; scale and shift the result instead")
+        raise TypeError(
+            f"{op}: start, stop and step must be single numbers that do not require gradients; "
+            "scale and shift the result instead"
+        )
     return x.item()
 
 

@@ -133,7 +133,7 @@ def _cumulative(
     op = primitive.name
     x = as_tensor(x, op)
     if axis is None and x.ndim > 1:
-        raise ValueError(f"{op}: needs an axis for shape {x.shape}")
+        raise ValueError(f"{op}: needs an axis for shape {x.shape}; give one, or flatten x")
     x = x if x.ndim else x[None]
     axis = shapes.as_axis(0 if axis is None else axis, x.ndim, op)
     result = apply(primitive, x, axis=axis, dtype=total_dtype(x, dtype, out, op) or dtypes.summed(x.dtype))
@@ -192,7 +192,8 @@ def trapezoid(y: TensorLike, /, x: TensorLike | None = None, dx: TensorLike = 1.
             x = x.reshape(x.size, *[1] * (y.ndim - axis - 1))
         if x.ndim < y.ndim - axis or x.shape[axis - y.ndim] != y.shape[axis]:
             raise ValueError(
-                f"trapezoid: x must have the {y.shape[axis]} points that y has along axis {axis}"
+                f"trapezoid: x must have the {y.shape[axis]} points that y has along axis {axis}, "
+                f"but has shape {x.shape}"
             )
         dx = diff(x.astype(dtypes.averaged(x.dtype), copy=False), axis=axis - y.ndim)
     return sum((sliced(y, axis, 1, None) / 2 + sliced(y, axis, None, -1) / 2) * dx, axis - y.ndim)

@@ -67,11 +67,15 @@ def constant(value: float) -> Expr:
 
 
 def mapped(expression: str, *operands: Expr, dtype: DType = float64, working: DType | None = None) -> Expr:
-    """Return a scalar `expression` in x, y, z and w, which are the `operands`, cast to any `working`."""
+    """Return a scalar `expression` in x, y, z and w, which are the `operands`.
+
+    The operands are first cast to `working` if that is given, and the result is cast to `dtype`.
+    """
     return Expr(dtype, formula(expression, tuple(x.dtype for x in operands), dtype, working), operands)
 
 
 def converted(x: Expr, dtype: DType) -> Expr:
+    """Return `x` cast to `dtype`."""
     return x if x.dtype == dtype else mapped("x", x, dtype=dtype)
 
 
@@ -99,8 +103,8 @@ def extremum_of(terms: Expr, largest: bool = True, finish: str | None = None) ->
 
 def unchecked_maximum_of(terms: Expr) -> Expr:
     """Return the maximum of float `terms`, which is unspecified if one is NaN. That is quicker on a GPU."""
-    plain = Fold(Program((terms.dtype,)), "max", formula("x", (terms.dtype, float64), terms.dtype))
-    return dataclasses.replace(extremum_of(terms), gpu_fold=plain)
+    float_maximum = Fold(Program((terms.dtype,)), "max", formula("x", (terms.dtype, float64), terms.dtype))
+    return dataclasses.replace(extremum_of(terms), gpu_fold=float_maximum)
 
 
 class Definition:
@@ -131,11 +135,11 @@ class Definition:
     def run_on_cpu(
         self, arrays: Sequence[Array], axes: Shape, out: Array | None = None, **options: Any
     ) -> Any:
-        """The fallback that a tuned CPU kernel is given, for the cases that it does not take itself."""
+        """Compute the result on the CPU. A tuned kernel calls this for the cases that it does not take."""
         return self.run(cpu, arrays, axes, out, **options)
 
     def cpu_reducer(self, dtype: DType, axes: Shape, **options: Any) -> Callable[[Array], Array]:
-        """Return `run_on_cpu` for one input, with the look-ups done: they cost a microsecond a call."""
+        """Return `run_on_cpu` for one input, with its look-ups done now, which saves a microsecond a call."""
         recipe, constants, parameters = self._compiled(True, dtype, **options)
         fold = recipe.stages[0].work
 
@@ -193,7 +197,7 @@ def _lower_argmax(trace: Any, keys: Tensor, axes: Shape) -> Tensor:
 
 
 class _BoundRecipe(NamedTuple):
-    """A recipe, and the values that are no part of its kernels' code."""
+    """A recipe, and the values that are passed to its kernels at run time."""
 
     recipe: Recipe
     constants: list[Array]  # the operands that follow the inputs
@@ -208,10 +212,10 @@ def _parameter_values(parameters: list[FoldParameter | None], shape: Shape, axes
 
 
 def _in_dependency_order(results: Expr | tuple[Expr, ...]) -> list[Expr]:
-    found: dict[Expr, None] = {}
+    ordered: dict[Expr, None] = {}
     for x in results if isinstance(results, tuple) else (results,):
-        found |= dict.fromkeys([*_in_dependency_order(x.operands), x])
-    return list(found)
+        ordered |= dict.fromkeys([*_in_dependency_order(x.operands), x])
+    return list(ordered)
 
 
 def _as_recipe(inputs: list[Expr], result: Expr | tuple[Expr, ...], for_cpu: bool) -> _BoundRecipe:
@@ -225,8 +229,8 @@ def _as_recipe(inputs: list[Expr], result: Expr | tuple[Expr, ...], for_cpu: boo
         work = x.work if for_cpu or x.gpu_fold is None else x.gpu_fold
         assert isinstance(work, Fold | Program)
         if isinstance(work, Program):
-            return Stage(*_inlined(work, x.operands, numbers))
-        terms, operands = _inlined(work.terms, x.operands, numbers)
+            return Stage(*_inline(work, x.operands, numbers))
+        terms, operands = _inline(work.terms, x.operands, numbers)
         return Stage(work._replace(terms=terms), operands)
 
     stages = tuple(map(stage_of, staged))
@@ -239,10 +243,13 @@ def _as_recipe(inputs: list[Expr], result: Expr | tuple[Expr, ...], for_cpu: boo
     return _BoundRecipe(recipe, [np.array(x.work) for x in constants], [x.parameter for x in staged])
 
 
-def _inlined(
+def _inline(
     program: Program, operands: tuple[Expr, ...], numbers: dict[Expr, int]
 ) -> tuple[Program, tuple[int, ...]]:
-    """Return `program` as one that reads only numbered operands, and their numbers. An input comes first."""
+    """Inline the elementwise `operands` into `program`, so that it reads only expressions in `numbers`.
+
+    Return the new program, and the numbers of its operands in ascending order, so an input comes first.
+    """
 
     def stored_among(expressions: tuple[Expr, ...]) -> set[Expr]:
         return {y for x in expressions for y in ({x} if x in numbers else stored_among(x.operands))}
@@ -262,8 +269,8 @@ def _inlined(
         return own[-1]
 
     emit(program, operands)
-    # A final cast to float64 becomes the dtype of the step before it. The GPU's online softmax knows its
-    # terms in that form.
+    # A final cast to float64 becomes the dtype of the step before it. The GPU's online softmax matches its
+    # terms only in that form.
     if len(steps) > 1:
         before, last = steps[-2:]
         is_cast = last.expression == "x" and last.registers == (len(stored) + len(steps) - 2,)

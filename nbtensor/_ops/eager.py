@@ -38,8 +38,8 @@ def unary(op: Elementwise) -> Callable[..., Tensor]:
     loops, primitive = op.loops, op.primitive
 
     def run(x: Any, out: Tensor | None = None) -> Tensor:
-        trace, observed, recording = current_mode()
-        if trace or observed or out is not None or not isinstance(x, TensorState) or x._device is not CPU:
+        trace, watching, recording = current_mode()
+        if trace or watching or out is not None or not isinstance(x, TensorState) or x._device is not CPU:
             return op(x, out=out)
         a = x._array
         if (loop := loops.get((a.dtype,))) is None:
@@ -62,8 +62,8 @@ def binary(op: Elementwise, general: Callable[[Any, Any, Any], Any]) -> Callable
     loops, primitive = op.loops, op.primitive
 
     def run(x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-        trace, observed, recording = current_mode()
-        if trace or observed or out is not None:
+        trace, watching, recording = current_mode()
+        if trace or watching or out is not None:
             return general(x, y, out)
         try:
             if not isinstance(x, TensorState):
@@ -115,8 +115,8 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
     loops = op.loops
 
     def run(x: Tensor, y: Any) -> Tensor:
-        trace, observed, recording = current_mode()
-        if trace or observed:
+        trace, watching, recording = current_mode()
+        if trace or watching:
             return general(x, y, out=x)
         a: Any = x._array
         if isinstance(y, TensorState):
@@ -127,7 +127,7 @@ def in_place(op: Elementwise, general: Callable[..., Tensor]) -> Callable[[Tenso
         storage = x._storage or storage_of(x)
         if (
             not (loop and loop.can_run_in_place and x._device is CPU is other._device)
-            or storage.saved  # saved values must not hear of a write before it has been checked
+            or storage.saved  # saved values must not be notified of a write before it has been checked
             or (recording and (x._node is not None or (x._base is not None and x._base._node is not None)))
             or (recording and (other._node is not None or (other._base is not None and other._base._node)))
         ):

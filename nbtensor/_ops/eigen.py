@@ -19,10 +19,7 @@ from nbtensor._core.state import TensorLike, is_tracked
 from nbtensor._ops.creation import arange
 from nbtensor._ops.diagonals import diagonal
 from nbtensor._ops.float_parts import conjugated
-from nbtensor._ops.matrix_operands import (
-    in_precision_of,
-    lapack_operand,
-)
+from nbtensor._ops.matrix_operands import in_precision_of, lapack_operand
 from nbtensor._ops.matrix_rules import (
     adjoint,
     check_phases,
@@ -49,9 +46,9 @@ class Eigen(NamedTuple):
 def _eigh_rule(g: list[Tensor | None], values: Tensor, vectors: Tensor) -> Tensor:
     if vectors.dtype.kind == "c" and g[1] is not None:
         check_phases("eigh", g[1], vectors)
-    own = conjugated(vectors)
+    conjugates = conjugated(vectors)
     inner = sum_of_rules(
-        g, lambda g: own * g[..., None, :], lambda g: own @ over_gaps(vectors.mT @ g, values)
+        g, lambda g: conjugates * g[..., None, :], lambda g: conjugates @ over_gaps(vectors.mT @ g, values)
     )
     return lower_triangle_gradient(inner @ vectors.mT)
 

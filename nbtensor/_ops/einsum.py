@@ -25,13 +25,13 @@ class _Term(NamedTuple):
     tensor: Tensor
     labels: str  # one for each axis
 
-    def arranged(self, *groups: Sequence[str]) -> Tensor:
+    def grouped(self, *groups: Sequence[str]) -> Tensor:
         """Return the tensor with the axes of each group of labels merged into one, in the groups' order."""
         places = [[self.labels.index(label) for label in group] for group in groups]
         moved = permute_dims(self.tensor, [axis for group in places for axis in group])
         return moved.reshape([math.prod(self.tensor.shape[axis] for axis in group) for group in places])
 
-    def only(self, wanted: Iterable[str]) -> _Term:
+    def summed_to(self, wanted: Iterable[str]) -> _Term:
         """Return the term summed over the labels that are not `wanted`."""
         dropped = [axis for axis, label in enumerate(self.labels) if label not in wanted]
         if not dropped:
@@ -41,7 +41,7 @@ class _Term(NamedTuple):
 
 
 def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
-    """Return the sum of products that `subscripts` spells, as in NumPy.
+    """Return the sum of products that `subscripts` describes, as in NumPy.
 
     Each operand's axes are named by letters, or by ``...``, which broadcasts. Letters that are not after
     ``->`` are summed over. Without an arrow, the result has the letters that appear once, in order.
@@ -56,10 +56,10 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
             f"einsum: the subscripts must be a string such as 'ij,jk->ik', not {type(subscripts).__name__}"
         )
     tensors = as_tensors(operands, "einsum")
-    inputs, output = _parsed(subscripts, [x.ndim for x in tensors])
+    inputs, output = _parse(subscripts, [x.ndim for x in tensors])
     dtype, sizes = dtypes.promoted(*(x.dtype for x in tensors)), _sizes(inputs, tensors)
     terms = [
-        _simplified(x.astype(dtypes.computed(dtype), copy=False), labels, sizes)
+        _simple_term(x.astype(dtypes.computed(dtype), copy=False), labels, sizes)
         for x, labels in zip(tensors, inputs, strict=True)
     ]
     for step in _path(terms, output):
@@ -68,10 +68,10 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
             other = others.pop()
             merged = _product(merged, other, output + "".join(term.labels for term in terms + others), sizes)
         terms.append(merged)
-    return terms[0].only(output).arranged(*output).astype(dtype, copy=False)
+    return terms[0].summed_to(output).grouped(*output).astype(dtype, copy=False)
 
 
-def _parsed(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
+def _parse(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
     """Return the labels of each operand and of the result, with unused letters in place of an ellipsis."""
     left, arrow, output = subscripts.replace(" ", "").partition("->")
     inputs = left.split(",")
@@ -84,14 +84,18 @@ def _parsed(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
     spans = [rank - len(part.replace("...", "")) for part, rank in zip(inputs, ranks, strict=True)]
     for part, span, rank in zip(inputs, spans, ranks, strict=True):
         if span < 0 or (span and "..." not in part):
-            raise ValueError(f"einsum: {part!r} does not fit an operand with {rank} axes")
+            raise ValueError(
+                f"einsum: {part!r} does not fit an operand with {rank} axes; give each axis one letter"
+            )
     unused = "".join(sorted(set(string.ascii_letters) - set(subscripts)))[: max(spans)]
     if not arrow:
         output = "..." + "".join(
             sorted(label for label in left if label.isalpha() and left.count(label) == 1)
         )
     if len(unused) < max(spans) or (unused and "..." not in output):
-        raise ValueError(f"einsum: the result of {subscripts!r} has no place for the axes of '...'")
+        raise ValueError(
+            f"einsum: the result of {subscripts!r} has no place for the axes of '...'; add '...' to it"
+        )
     inputs = [
         part.replace("...", unused[len(unused) - span :]) for part, span in zip(inputs, spans, strict=True)
     ]
@@ -102,6 +106,7 @@ def _parsed(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
 
 
 def _sizes(inputs: list[str], tensors: list[Tensor]) -> dict[str, int]:
+    """Return the size of each label's axes, among which a size of 1 broadcasts."""
     sizes: dict[str, int] = {}
     for labels, x in zip(inputs, tensors, strict=True):
         for label, size in zip(labels, x.shape, strict=True):
@@ -109,37 +114,38 @@ def _sizes(inputs: list[str], tensors: list[Tensor]) -> dict[str, int]:
                 sizes[label] = size
             if size not in (1, sizes[label]) or size != x.shape[labels.index(label)]:
                 listed = " and ".join(str(x.shape) for x in tensors)
-                raise ValueError(f"einsum: axes with one label differ in size, among shapes {listed}")
+                raise ValueError(f"einsum: axes with the same label differ in size, among shapes {listed}")
     return sizes
 
 
-def _simplified(x: Tensor, labels: str, sizes: dict[str, int]) -> _Term:
+def _simple_term(x: Tensor, labels: str, sizes: dict[str, int]) -> _Term:
     """Return a term with no repeated labels, by taking diagonals, and without the axes that broadcast."""
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             x = diagonal(moveaxis(x, (labels.index(label), labels.rindex(label)), (-2, -1)))
             labels = "".join(labels.replace(label, "", 1).rsplit(label, 1)) + label
-    return _Term(x, labels).only(
+    return _Term(x, labels).summed_to(
         [label for label, size in zip(labels, x.shape, strict=True) if size == sizes[label]]
     )
 
 
 def _path(terms: list[_Term], output: str) -> list[Any]:
+    """Return the order of the products: for each step, the positions of the terms that it joins."""
     if len(terms) <= 2:
         return [range(len(terms))]
-    models = [np.broadcast_to(0.0, term.tensor.shape) for term in terms]
+    placeholders = [np.broadcast_to(0.0, term.tensor.shape) for term in terms]
     subscripts = ",".join(term.labels for term in terms) + "->" + output
-    return np.einsum_path(subscripts, *models, optimize=("greedy", 2**62))[0][1:]
+    return np.einsum_path(subscripts, *placeholders, optimize=("greedy", 2**62))[0][1:]
 
 
 def _product(a: _Term, b: _Term, later: str, sizes: dict[str, int]) -> _Term:
     """Multiply two terms, and sum over the labels that are not needed `later`."""
-    a, b = a.only(later + b.labels), b.only(later + a.labels)
+    a, b = a.summed_to(later + b.labels), b.summed_to(later + a.labels)
     batch = [label for label in a.labels if label in b.labels and label in later]
     inner = [label for label in a.labels if label in b.labels and label not in later]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
-    left, right = a.arranged(batch, rows, inner), b.arranged(batch, inner, columns)
+    left, right = a.grouped(batch, rows, inner), b.grouped(batch, inner, columns)
     labels = "".join(batch + rows + columns)
     return _Term(
         (matmul(left, right) if inner else left * right).reshape([sizes[label] for label in labels]), labels

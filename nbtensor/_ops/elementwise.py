@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 RECORDS: dict[str, Elementwise] = {}
-"""The records by name. Public ops are defined first, so an internal variant never displaces one."""
+"""The records by name. The first of a name stays, and public ops are defined before internal variants."""
 
 
 class Elementwise:
@@ -55,12 +55,13 @@ class Elementwise:
         How `nbt.elementwise` and `nbt.njit` pass numbers to the op: "float" converts integers first, "any"
         keeps them, and "never" leaves the op out. The default is "float" if the signature converts integers.
     numpy_first
-        NumPy's namesake keeps its own results, unless a tensor is tracked, traced or on a GPU.
+        Given tensors, NumPy's function of this name dispatches to the op only if one is tracked, traced or
+        on a GPU. Otherwise NumPy computes its own result.
     shortcut
-        A faster expression for common values.
+        A faster expression for common values, with the test that says where it holds.
     scalar_call
-        The float expression calls the C library and cannot be vectorized, so the CPU's threads run the
-        ufunc's own loop, which often is.
+        The float expression calls the C library and cannot be vectorized. So the CPU's threads run the
+        ufunc's own loop instead, which often has a SIMD version.
     unvectorized
         An expression that is faster one element at a time, for `njit`'s loops that cannot be vectorized.
     cheap
@@ -100,7 +101,7 @@ class Elementwise:
             raise TypeError(f"{name}: an op with no NumPy ufunc needs a signature, to choose its dtypes")
         self.signature = signature or functools.partial(ufunc_signature, ufunc)
         self.primitive = Primitive(
-            name, _forward, *rules, inputs=OPERAND_NAMES, stacks=True, shape=_shape, lowering=_lowered
+            name, _forward, *rules, inputs=OPERAND_NAMES, stacks=True, shape=_shape, lowering=_lower
         )
         self._widens, self._scalar_call, self._unmasked = widens, scalar_call, unmasked
         self._takes_complex = takes_complex or (isinstance(expression, dict) and "c" in expression)
@@ -124,8 +125,8 @@ class Elementwise:
 
     def __call__(self, *values: Any, out: Tensor | None = None) -> Tensor:
         """Run the op on any operands, in any mode. `unary` and `binary` are its fast paths on the CPU."""
-        if (trace := tracing()) is not None and (found := trace.elementwise(self, values, out)) is not None:
-            return found
+        if (trace := tracing()) is not None and (result := trace.elementwise(self, values, out)) is not None:
+            return result
         if out is not None:
             return as_target(out, self.name)._compute(self, values)
         operands, loop = self.bind(values)
@@ -174,7 +175,7 @@ class Elementwise:
         if self._scalar_call and dtype.kind in "fc" and {*inputs, *working} == {dtype}:
             step = step._replace(ufunc=getattr(ufunc, "__name__", None))
         if ufunc is not None and inputs != working:
-            ufunc = functools.partial(_converting, ufunc, working, dtype)
+            ufunc = functools.partial(_call_in_dtypes, ufunc, working, dtype)
         unmasked = self._unmasked if inputs == working else None
         return self.loops.setdefault(
             kinds, ElementwiseLoop(self, Program(inputs, (step,)), ufunc, unmasked, compiles)
@@ -207,15 +208,17 @@ def _shape(*arrays: Array, loop: ElementwiseLoop) -> tuple[shapes.Shape, DType]:
     return shapes.broadcast("elementwise", *[x.shape for x in arrays]), loop.program.dtype
 
 
-def _lowered(trace: Any, *operands: Tensor, loop: ElementwiseLoop) -> Tensor | None:
+def _lower(trace: Any, *operands: Tensor, loop: ElementwiseLoop) -> Tensor | None:
     return trace.map(loop.program.steps[0], operands, loop.ufunc) if loop.compiles else None
 
 
-def _converting(ufunc: Callable[..., Any], working: Sequence[DType], dtype: DType, *arrays: Array) -> Array:
+def _call_in_dtypes(
+    ufunc: Callable[..., Any], working: Sequence[DType], dtype: DType, *arrays: Array
+) -> Array:
     """Call `ufunc` on the arrays converted to the `working` dtypes, and return `dtype`."""
     converted = [
         a != 0 if kind.kind == "b" else a.astype(kind, copy=False)
         for a, kind in zip(arrays, working, strict=True)
     ]
-    found = ufunc(*converted)
-    return found.astype(dtype, copy=False) if getattr(found, "ndim", 0) else np.asarray(found, dtype)
+    result = ufunc(*converted)
+    return result.astype(dtype, copy=False) if getattr(result, "ndim", 0) else np.asarray(result, dtype)

@@ -99,11 +99,11 @@ def log(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 def _log1p(x: Array) -> Array:
     """Correct NumPy's log1p, which loses the real part for small complex numbers."""
-    found = np.log1p(x)
+    result = np.log1p(x)
     if x.dtype.kind != "c":
-        return found
+        return result
     near = np.log1p(x.real * (2 + x.real) + x.imag * x.imag) / 2
-    return np.where(abs(x) < 0.5, near + 1j * found.imag, found)
+    return np.where(abs(x) < 0.5, near + 1j * result.imag, result)
 
 
 _LOG1P = Elementwise(

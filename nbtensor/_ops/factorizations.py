@@ -22,18 +22,8 @@ from nbtensor._ops.creation import zeros_like
 from nbtensor._ops.diagonals import diagonal, triu
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import concat
-from nbtensor._ops.matrix_operands import (
-    in_precision_of,
-    lapack_operand,
-)
-from nbtensor._ops.matrix_rules import (
-    adjoint,
-    check_phases,
-    factors_of,
-    hermitian,
-    over_gaps,
-    sum_of_rules,
-)
+from nbtensor._ops.matrix_operands import in_precision_of, lapack_operand
+from nbtensor._ops.matrix_rules import adjoint, check_phases, factors_of, hermitian, over_gaps, sum_of_rules
 from nbtensor._ops.selection import where
 from nbtensor._ops.triangular import check_nonsingular, solve_triangle
 
@@ -138,8 +128,11 @@ def _vectors_rule(g: Tensor, u: Tensor, s: Tensor, vh: Tensor, has_phases: bool)
     along, row = adjoint(u) @ g, s[..., None, :]
     rotations = _over_squared_gaps(along, s)
     gradient = u @ ((rotations + adjoint(rotations)) * row)
-    gradient = gradient + u * _phases(along, s) if has_phases else gradient
-    return (gradient + chain_over(g - u @ along, row) if u.shape[-2] > s.shape[-1] else gradient) @ vh
+    if has_phases:
+        gradient = gradient + u * _phases(along, s)
+    if u.shape[-2] > s.shape[-1]:  # the part of `g` outside the span of `u`
+        gradient = gradient + chain_over(g - u @ along, row)
+    return gradient @ vh
 
 
 def _svd_rule(g: list[Tensor | None], u: Tensor, s: Tensor, vh: Tensor) -> Tensor:
@@ -169,9 +162,10 @@ def _vectors_tangent(moved: Tensor, full: Tensor, s: Tensor) -> Tensor:
     """Return the tangent of one side's vectors. `moved` is the matrix's tangent times the other side's."""
     u, row = full[..., : s.shape[-1]], s[..., None, :]
     along = adjoint(u) @ moved
-    found = u @ _over_squared_gaps(along * row + adjoint(along * row), s) + u * _phases(along, s)
-    found = found + chain_over(moved - u @ along, row) if u.shape[-2] > s.shape[-1] else found
-    return concat([found, full[..., s.shape[-1] :].detach() * math.nan], -1)
+    tangent = u @ _over_squared_gaps(along * row + adjoint(along * row), s) + u * _phases(along, s)
+    if u.shape[-2] > s.shape[-1]:
+        tangent = tangent + chain_over(moved - u @ along, row)
+    return concat([tangent, full[..., s.shape[-1] :].detach() * math.nan], -1)
 
 
 def _svd_tangent(given: dict[int, Tensor], named: Callable[[str], Tensor]) -> list[Tensor]:

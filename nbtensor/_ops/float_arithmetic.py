@@ -1,4 +1,4 @@
-"""Arithmetic as C's maths library has it: remainders toward zero, and extremes that skip NaN."""
+"""NumPy's functions in the style of C's maths library, such as `fmod`, `modf` and `fmax`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The derivative rule of an elementwise op as one scalar program, for when no graph of it is needed.
 
-The rule runs once on empty placeholder tensors, and the elementwise ops that it calls are joined. Large
+The rule runs once on empty placeholder tensors, and the elementwise ops that it calls are fused. Large
 arrays then pass through memory once, and small ones skip the bookkeeping of each op.
 """
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class FusedRule:
-    """A rule as a program over the cotangent and the saved values in `needs`. No steps means identity."""
+    """A rule as a program over the cotangent and the saved values in `needs`. An identity has no steps."""
 
     needs: tuple[str, ...]
     program: Program
@@ -67,10 +67,10 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
             return loop.fused.setdefault(positions, None)
         results.append(f"part{k}" if fused.program.steps else "g")
         if fused.program.steps:
-            scope[f"plain{k}"], scope[f"masked{k}"] = fused.unmasked or fused.on_numpy, fused.on_numpy
+            scope[f"unmasked{k}"], scope[f"masked{k}"] = fused.unmasked or fused.on_numpy, fused.on_numpy
             arguments = ", ".join(["g", *(f"saved_{name}" for name in fused.needs)])
             needs.update(dict.fromkeys(fused.needs))
-            lines.append(f"part{k} = plain{k}({arguments})")
+            lines.append(f"part{k} = unmasked{k}({arguments})")
             if fused.unmasked:
                 lines.append(f"if has_nan(part{k}): part{k} = masked{k}({arguments})")
     loads = [f"saved_{name} = saved[{name!r}].load(cache)" for name in needs]
@@ -83,7 +83,7 @@ def rules_on_arrays(node: Any, positions: tuple[int, ...]) -> Callable[..., Any]
 
 
 def _has_nan(x: Any) -> bool:
-    """NumPy's `argmax` stops at a NaN, and takes a third of the time of `isnan` and `any`."""
+    """Test for NaN by `argmax`, which stops at one, and takes a third of the time of `isnan` and `any`."""
     if type(x) is ndarray:
         x = x.item(x.argmax()) if x.size else 0
     return x != x
@@ -170,13 +170,13 @@ def _fuse(rule: Rule, needs: tuple[str, ...], dtypes: list[DType]) -> FusedRule 
     values, loops = [x._array for x in constants], [op.loop for op in recorder.ops]
     if not all(loop.ufunc for loop in loops):
         return FusedRule(needs, program, values, None, None)
-    exact = [loop.on_scalars or loop.ufunc for loop in loops]
-    plain = [loop.unmasked or own for loop, own in zip(loops, exact, strict=True)]
-    unmasked = None if plain == exact else _chained(program, plain, values)
-    return FusedRule(needs, program, values, _chained(program, exact, values), unmasked)
+    masked = [loop.on_scalars or loop.ufunc for loop in loops]
+    quick = [loop.unmasked or ufunc for loop, ufunc in zip(loops, masked, strict=True)]
+    unmasked = None if quick == masked else _numpy_function(program, quick, values)
+    return FusedRule(needs, program, values, _numpy_function(program, masked, values), unmasked)
 
 
-def _chained(program: Program, ufuncs: list[Any], constants: list[Array]) -> Callable[..., Array]:
+def _numpy_function(program: Program, ufuncs: list[Any], constants: list[Array]) -> Callable[..., Array]:
     """Generate the function that calls one of `ufuncs` for each step of the program."""
     count = len(program.inputs)
     if len(ufuncs) == 1 and not constants and program.steps[0].registers == tuple(range(count)):

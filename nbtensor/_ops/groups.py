@@ -32,10 +32,10 @@ class Grouping(Protocol):
         """Return the sum of each group."""
 
     def extreme(self, x: Tensor, largest: bool) -> Tensor:
-        """Return the maximum or minimum of each group, or NaN. An empty group gives `extreme_identity`."""
+        """Return each group's maximum or minimum. NaN propagates, and no rows give `extreme_identity`."""
 
     def spread(self, x: Tensor) -> Tensor:
-        """Given a row for each group, return for each original row that of its group."""
+        """Gather from `x`, which has a row for each group, the row of each member's group."""
 
     def counts(self, ndim: int) -> Tensor:
         """Return the number of rows in each group, to broadcast against a result of `ndim` axes."""
@@ -78,7 +78,7 @@ class Groups:
         return self._fold(_SQUARES, summing(terms, "x", float64), x, means(x.detach(), self))
 
     def top_k(self, x: Tensor, k: int, largest: bool) -> Tensor:
-        """Return the indices of each group's best rows by column, as (size, k, ...), padded with -1."""
+        """Return the rows of each group's top `k` in each column, as (size, k, ...), padded with -1."""
         if not (x.size and k):
             return full((self.size, k, *x.shape[1:]), -1, int64, device=x.device)
         return apply(_TOP_K, x, self.ids, size=self.size, k=k, largest=largest)
@@ -116,18 +116,18 @@ def extreme_or_identity(dtype: DType, largest: bool) -> Fold:
 
 
 def extreme_rule(g: Tensor, x: Tensor, out: Tensor, groups: Grouping) -> Tensor:
-    """Ties share the gradient evenly."""
+    """Return the gradient of each group's maximum or minimum, which ties share evenly."""
     winners = ((x == groups.spread(out)) | (x != x)).astype(dtypes.computed(x.dtype))
     return chain(winners, groups.spread(g / groups.total(winners).clip(1)))
 
 
 def _squares_rule(g: Tensor, x: Tensor, ids: Tensor, size: int) -> Tensor:
-    """The means are recomputed, so that the rule can itself be differentiated."""
-    groups = _saved(ids, size)
+    """Compute the means again, so that the rule can itself be differentiated."""
+    groups = _saved_groups(ids, size)
     return chain(groups.spread(2 * g), x - groups.spread(means(x, groups)))
 
 
-def _saved(ids: Tensor, size: int) -> Groups:
+def _saved_groups(ids: Tensor, size: int) -> Groups:
     return Groups(recheck_indices([ids], (size,), 0)[0], size)
 
 
@@ -135,20 +135,20 @@ def _matrix(kernels: Any, x: Array) -> Array:
     return kernels.elementwise.contiguous(x).reshape((x.shape[0], math.prod(x.shape[1:])))
 
 
-def _folded(kernels: Any, x: Array, ids: Array, *centers: Array, size: int, fold: Fold) -> Array:
-    shape, dtype = _folded_shape(x, size=size, fold=fold)
+def _fold_forward(kernels: Any, x: Array, ids: Array, *centers: Array, size: int, fold: Fold) -> Array:
+    shape, dtype = _fold_shape(x, size=size, fold=fold)
     if not x.size:
-        blank = (
+        identity = (
             0 if fold.combine == "add" else extreme_identity(dtype, fold == extreme_or_identity(dtype, True))
         )
-        return kernels.elementwise.assign(targets.empty(shape, dtype, x.device), np.array(blank, dtype))
+        return kernels.elementwise.assign(targets.empty(shape, dtype, x.device), np.array(identity, dtype))
     matrices = [_matrix(kernels, array) for array in (x, *centers)]
     return kernels.groups.fold_groups(fold, kernels.elementwise.contiguous(ids), size, *matrices).reshape(
         shape
     )
 
 
-def _folded_shape(x: Array, *_: Array, size: int, fold: Fold) -> tuple[Shape, DType]:
+def _fold_shape(x: Array, *_: Array, size: int, fold: Fold) -> tuple[Shape, DType]:
     assert fold.finish is not None
     return (size, *x.shape[1:]), fold.finish.dtype
 
@@ -159,19 +159,19 @@ def _best_rows(kernels: Any, x: Array, ids: Array, *, size: int, k: int, largest
 
 
 _SUM = Primitive(
-    "segment_sum", _folded, lambda g, ids, size: _saved(ids, size).spread(g), shape=_folded_shape
+    "segment_sum", _fold_forward, lambda g, ids, size: _saved_groups(ids, size).spread(g), shape=_fold_shape
 )
 _EXTREME = Primitive(
     "segment_extreme",
-    _folded,
-    lambda g, x, out, ids, size: extreme_rule(g, x, out, _saved(ids, size)),
-    shape=_folded_shape,
+    _fold_forward,
+    lambda g, x, out, ids, size: extreme_rule(g, x, out, _saved_groups(ids, size)),
+    shape=_fold_shape,
 )
-_SQUARES = Primitive("segment_var", _folded, _squares_rule, shape=_folded_shape)
+_SQUARES = Primitive("segment_var", _fold_forward, _squares_rule, shape=_fold_shape)
 _SPREAD = Primitive(
     "segment_spread",
     lambda kernels, x, ids: kernels.index.gather(x, 0, [ids]),
-    lambda g, ids, shapes: _saved(ids, shapes[0][0]).total(g),
+    lambda g, ids, shapes: _saved_groups(ids, shapes[0][0]).total(g),
     shape=lambda x, ids: ((*ids.shape, *x.shape[1:]), x.dtype),
     lowering=lambda trace, x, ids: trace.gather(x, 0, [ids]),
 )

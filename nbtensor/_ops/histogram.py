@@ -85,7 +85,8 @@ def histogram(
             raise ValueError(f"histogram: the weights have shape {weights.shape}, but x has {x.shape}")
         if isinstance(bins, str):
             raise TypeError(f"histogram: the rule {bins!r} cannot take weights; give a number of bins")
-    x = x.reshape(-1).astype({"b": dtypes.uint8, "V": dtypes.float32}.get(x.dtype.kind, x.dtype), copy=False)
+    dtype = {"b": dtypes.uint8, "V": dtypes.float32}.get(x.dtype.kind, x.dtype)  # for bool and bfloat16
+    x = x.reshape(-1).astype(dtype, copy=False)
     is_even = np.ndim(bins) == 0
     edges = _even_edges(x, bins, range) if is_even else _given_edges(x, bins)
     groups = Groups(_slots(x, edges, is_even), len(edges) + 1)

@@ -86,7 +86,7 @@ def refresh_node(x: Tensor) -> None:
                 "no longer describes it; detach() it, or make the write with gradients on"
             )
         if x is not base:
-            x._node = _derived(x, base)
+            x._node = _view_node(x, base)
     x._version = version
 
 
@@ -103,7 +103,7 @@ def _from_pairs(kernels: Any, pairs: Array) -> Array:
     return kernels.elementwise.evaluate(joining, [pairs[..., 0], pairs[..., 1]])
 
 
-def _derived(view: Tensor, base: Tensor) -> Node | None:
+def _view_node(view: Tensor, base: Tensor) -> Node | None:
     """Return a node that computes `view` from the current value of `base`."""
     base = base if view.dtype == base.dtype else _as_pairs(base)
     if not shapes.may_overlap_itself(view._array) and (window := _window(view._array, base._array)):
@@ -131,7 +131,7 @@ def window_view(window: Window, x: Tensor) -> Tensor:
     return apply(_WINDOW, x, key=window)
 
 
-def _written(
+def _write_forward(
     kernels: Any,
     source: Array,
     x: Array,
@@ -173,11 +173,11 @@ def _source_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, ad
     region, stop = apply(_WINDOW, g, key=window), axis + len(indices)
     if not indices:
         return region.copy()
-    picked = apply(GATHER, region, *recheck_indices(indices, window.shape, axis), axis=axis)
+    gathered = apply(GATHER, region, *recheck_indices(indices, window.shape, axis), axis=axis)
     if add:
-        return picked
+        return gathered
     winners = apply(_WINNERS, *indices, sizes=window.shape[axis:stop])
-    return where(winners[..., *[None] * (region.ndim - stop)], picked, 0)
+    return where(winners[..., *[None] * (region.ndim - stop)], gathered, 0)
 
 
 def _base_rule(g: Tensor, indices: list[Tensor], window: Window, axis: int, add: bool) -> Tensor:
@@ -209,7 +209,7 @@ _WINNERS = Primitive(
 )
 _WRITE = Primitive(
     "setitem",
-    _written,
+    _write_forward,
     _source_rule,
     _base_rule,
     None,

@@ -40,7 +40,7 @@ def recheck_indices(indices: list[Tensor], shape: Shape, axis: int) -> list[Tens
     return indices
 
 
-def _gathered_again(g: Tensor, indices: list[Tensor], axis: int) -> Tensor:
+def _gather_at_saved(g: Tensor, indices: list[Tensor], axis: int) -> Tensor:
     return apply(GATHER, g, *recheck_indices(indices, g.shape, axis), axis=axis)
 
 
@@ -49,7 +49,7 @@ GATHER = Primitive(
     "getitem",
     lambda kernels, x, *indices, axis: kernels.index.gather(x, axis, indices),
     lambda g, indices, shapes, axis: IndexedCotangent(g, (), axis, recheck_indices(indices, shapes[0], axis)),
-    tangent=lambda given, named: _gathered_again(given[0], named("indices"), named("axis")),
+    tangent=lambda given, named: _gather_at_saved(given[0], named("indices"), named("axis")),
     shape=lambda x, *indices, axis: (
         indexing.gathered_shape(x.shape, axis, [k.shape for k in indices]),
         x.dtype,
@@ -59,7 +59,7 @@ GATHER = Primitive(
 SCATTER_ADD = Primitive(
     "getitem",
     _scatter_add,
-    _gathered_again,
+    _gather_at_saved,
     shape=lambda x, *_, axis, shape: (shape, x.dtype),
 )
 
@@ -79,10 +79,10 @@ class Selected:
 
     def __init__(self, x: Tensor, key: Any, op: str) -> None:
         self.axis, self._op = 0, op
-        self._named = [0]  # for each pick, the axis of `x` that an error names
+        self._error_axes = [0]  # for each pick, the axis of `x` that an error names
         self.picks: list[Tensor] = []
-        if (view := _plain_view(x, key)) is not None:
-            self.view, self._named = view, []
+        if (view := _basic_view(x, key)) is not None:
+            self.view, self._error_axes = view, []
         elif isinstance(key, TensorState) and _is_one_pick(key, x):  # type: ignore[arg-type]
             self.view, self.picks = x, [key]  # type: ignore[list-item]
         else:
@@ -90,14 +90,14 @@ class Selected:
 
     def _parse(self, x: Tensor, items: tuple[Any, ...], op: str) -> None:
         if x._device is not CPU:
-            items = tuple(_adopted(item, op) for item in items)
-        plain = [item._array if isinstance(item, TensorState) else item for item in items]
-        selection = indexing.parse(plain, x.shape, op)
+            items = tuple(_foreign_as_tensor(item, op) for item in items)
+        arrays = [item._array if isinstance(item, TensorState) else item for item in items]
+        selection = indexing.parse(arrays, x.shape, op)
         try:
             self.view = apply(SLICE, x, key=selection.view)
         except (TypeError, ValueError) as error:  # from a slice's start, stop or step
             raise type(error)(f"{op}: {error}") from None
-        self.axis, self._named = selection.axis, [pick.axis for pick in selection.picks]
+        self.axis, self._error_axes = selection.axis, [pick.axis for pick in selection.picks]
         if selection.order != tuple(range(len(selection.order))):
             self.view = permute_dims(self.view, selection.order)
         for pick in selection.picks:
@@ -121,19 +121,19 @@ class Selected:
     def indices(self) -> list[Tensor]:
         """Return the advanced indices as bounds-checked integers, with one tensor for each axis."""
         indices: list[Tensor] = []
-        for pick, named in zip(self.picks, self._named, strict=True):
+        for pick, error_axis in zip(self.picks, self._error_axes, strict=True):
             if pick.dtype.kind == "b":
                 indices += nonzero(pick)
             else:
-                check_index(pick, self.view.shape[self.axis + len(indices)], named, self._op)
+                check_index(pick, self.view.shape[self.axis + len(indices)], error_axis, self._op)
                 indices.append(pick)
         if len(indices) > 1:
             indexing.gathered_shape(self.view.shape, self.axis, [index.shape for index in indices], self._op)
         return indices
 
 
-def _plain_view(x: Tensor, key: Any) -> Tensor | None:
-    """Apply a key that holds no arrays, without parsing it. Return None on an error, for the parser."""
+def _basic_view(x: Tensor, key: Any) -> Tensor | None:
+    """Apply a key that holds no arrays, without parsing it. Return None if the parser is needed."""
     items = key if type(key) is tuple else (key,)
     if x._device is not CPU or not indexing.is_constant(items):
         return None
@@ -150,7 +150,7 @@ def _is_one_pick(key: Tensor, x: Tensor) -> bool:
 
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:
-    """`x[key]`, for any key and in any mode."""
+    """Implement `x[key]`, for any key and in any mode."""
     selected = Selected(x, key, "getitem")
     if not selected.picks:
         return selected.view
@@ -172,7 +172,7 @@ def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
     """
     x = as_tensor(x, "nonzero")
     if not x.ndim:
-        raise ValueError("nonzero: needs at least one axis")
+        raise ValueError("nonzero: needs at least one axis, but got a 0-d tensor; use atleast_1d")
     mask = x if x.dtype.kind == "b" else x != 0
     return apply_several(_NONZERO, mask)
 
@@ -209,7 +209,8 @@ def take_along_axis(x: TensorLike, indices: TensorLike, /, axis: int | None = -1
     pairs = zip(shapes.after_reduction(x.shape, (axis,)), index.shape, strict=False)
     if index.ndim != x.ndim or any(1 not in pair and pair[0] != pair[1] for pair in pairs):
         raise ValueError(
-            f"take_along_axis: indices of shape {index.shape} do not fit {x.shape} along axis {axis}"
+            f"take_along_axis: indices of shape {index.shape} do not fit {x.shape} along axis {axis}; "
+            "they need as many axes as x, and the other axes must broadcast"
         )
     return gather_along(x, index, axis)
 
@@ -258,8 +259,8 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
     """
     x = as_tensor(x, "index_add", device_of((indices, values)))
     x, index, axis = _along(x, indices, shapes.as_int(axis, "axis", "index_add"), "index_add")
-    weak = dtypes.promoted(x.dtype, type(values)) if type(values) in dtypes.WEAK else None
-    values = as_tensor(values, "index_add", x.device, weak)
+    number_dtype = dtypes.promoted(x.dtype, type(values)) if type(values) in dtypes.WEAK else None
+    values = as_tensor(values, "index_add", x.device, number_dtype)
     if x.dtype.kind == "b" or not dtypes.same_kind(values.dtype, x.dtype):
         raise TypeError(f"index_add: cannot add {values.dtype} into {x.dtype}; convert with astype")
     shape = indexing.gathered_shape(x.shape, axis, [index.shape])
@@ -271,6 +272,7 @@ def index_add(x: TensorLike, indices: TensorLike, values: TensorLike, /, axis: i
 def _along(
     x: TensorLike, indices: Any, axis: int | None, op: str, mode: IndexMode = "raise"
 ) -> tuple[Tensor, Tensor, int]:
+    """Check the arguments of an op such as `take`, and return `x`, the indices and the axis."""
     x = as_tensor(x, op, device_of([indices]))
     if axis is None:
         x, axis = reshape(x, -1), 0
@@ -281,7 +283,9 @@ def _along(
 def as_indices(indices: Any, size: int, axis: int, device: str, op: str, mode: IndexMode) -> Tensor:
     """Return `indices` as an integer tensor that is checked, wrapped or clipped for an axis of `size`."""
     index = as_tensor(
-        indices if isinstance(_adopted(indices, op), TensorState) else indexing.as_index(indices, op),
+        indices
+        if isinstance(_foreign_as_tensor(indices, op), TensorState)
+        else indexing.as_index(indices, op),
         op,
         device,
     )
@@ -296,7 +300,7 @@ def as_indices(indices: Any, size: int, axis: int, device: str, op: str, mode: I
     return index
 
 
-def _adopted(index: Any, op: str) -> Any:
+def _foreign_as_tensor(index: Any, op: str) -> Any:
     """Return `index`, converted to a tensor if it is another library's array on a GPU."""
     return (
         as_tensor(index, op)
@@ -312,4 +316,4 @@ def check_index(index: Tensor, size: int, axis: int, op: str) -> None:
     else:
         wide = index.astype(dtypes.summed(index.dtype), copy=False)
         wrong = wide >= size if wide.dtype.kind == "u" else (wide >= size) | (wide < -size)
-        check(wrong, lambda found: check_index(found, size, axis, op), index)
+        check(wrong, lambda values: check_index(values, size, axis, op), index)

@@ -24,12 +24,12 @@ def _concatenate(kernels: Any, *parts: Array, axis: int, dtype: DType, bounds: l
     return kernels.elementwise.concatenate(parts, axis, dtype)
 
 
-def _shape(*parts: Any, axis: int, dtype: DType, bounds: list[int]) -> tuple[shapes.Shape, DType]:
+def _concat_shape(*parts: Any, axis: int, dtype: DType, bounds: list[int]) -> tuple[shapes.Shape, DType]:
     return (*parts[0].shape[:axis], bounds[-1], *parts[0].shape[axis + 1 :]), dtype
 
 
-def _lowered(trace: Any, *parts: Tensor, axis: int, dtype: DType, bounds: list[int]) -> Tensor | None:
-    shape, device = _shape(*parts, axis=axis, dtype=dtype, bounds=bounds)[0], parts[0].device
+def _lower_concat(trace: Any, *parts: Tensor, axis: int, dtype: DType, bounds: list[int]) -> Tensor | None:
+    shape, device = _concat_shape(*parts, axis=axis, dtype=dtype, bounds=bounds)[0], parts[0].device
     if any(map(trace.is_expanded, parts)):  # writes to a computed tensor become selects, with no memory
         out = broadcast_to(as_tensor(0, "concat", device, dtype), shape).copy()
     else:
@@ -43,19 +43,19 @@ _CONCAT = Primitive(
     "concat",
     _concatenate,
     lambda g, positions, axis, bounds: [sliced(g, axis, bounds[k], bounds[k + 1]) for k in positions],
-    shape=_shape,
-    lowering=_lowered,
+    shape=_concat_shape,
+    lowering=_lower_concat,
 )
 
 
-def _stacked(kernels: Any, *parts: Array, axis: int, dtype: DType) -> Array:
+def _stack(kernels: Any, *parts: Array, axis: int, dtype: DType) -> Array:
     key = (*[slice(None)] * axis, None)
     return kernels.elementwise.concatenate([part[key] for part in parts], axis, dtype)
 
 
 _STACK = Primitive(
     "stack",
-    _stacked,
+    _stack,
     lambda g, positions, axis: [g[*[slice(None)] * axis, k] for k in positions],
     shape=lambda *parts, axis, dtype: ((*parts[0].shape[:axis], len(parts), *parts[0].shape[axis:]), dtype),
     lowering=lambda _, *parts, axis, dtype: concat([expand_dims(x, axis) for x in parts], axis, dtype=dtype),
@@ -158,6 +158,7 @@ def split_parts(
 
 
 def parts_of(tensors: Iterable[TensorLike], op: str) -> list[Tensor]:
+    """Return the operands of a join as a list of tensors, which must not be empty."""
     parts = as_tensors(list(tensors), op)
     if not parts:
         raise ValueError(f"{op}: needs at least one tensor")

@@ -13,16 +13,11 @@ from nbtensor._base.dtypes import Array
 from nbtensor._core.apply import apply, check, raiser
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
+from nbtensor._ops.contraction import product_shape
 from nbtensor._ops.factorizations import svd
 from nbtensor._ops.float_parts import conjugated
-from nbtensor._ops.matmul import product_shape
-from nbtensor._ops.matrix_operands import (
-    System,
-    tensor_over,
-)
-from nbtensor._ops.matrix_rules import (
-    adjoint,
-)
+from nbtensor._ops.matrix_operands import System, tensor_over
+from nbtensor._ops.matrix_rules import adjoint
 from nbtensor._ops.selection import where
 
 if TYPE_CHECKING:
@@ -88,7 +83,8 @@ def lstsq(a: TensorLike, b: TensorLike, /, rcond: float | None = None) -> LeastS
     >>> fit.solution, fit.residuals
     (Tensor([1.5, 1.5]), Tensor([1.5]))
     """
-    a, b, *_ = system = System.of(a, b, "lstsq", square=False)
+    system = System.of(a, b, "lstsq", square=False)
+    a, b = system.a, system.b
     (rows, columns), eps = a.shape[-2:], float(np.finfo(a.dtype).eps)
     if rcond is None:
         rcond = max(rows, columns) * eps

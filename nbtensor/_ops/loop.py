@@ -70,7 +70,7 @@ class ElementwiseLoop:
         return kernels.elementwise.compute(self.program, self.ufunc, arrays, self.effective_size(arrays))
 
     def effective_size(self, arrays: Sequence[Array]) -> int:
-        """Return the size that is compared with the cutoff below which NumPy runs, or -1 with no kernel."""
+        """Return the size to compare with the cutoff below which NumPy runs, or -1 if it always runs."""
         if not self.compiles:
             return -1
         shape: Shape = ()

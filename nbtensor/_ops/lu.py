@@ -14,12 +14,7 @@ from nbtensor._ops.creation import eye
 from nbtensor._ops.diagonals import tril, triu
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.index import gather_along
-from nbtensor._ops.matrix_operands import (
-    System,
-    in_precision_of,
-    lapack_operand,
-    trans_of,
-)
+from nbtensor._ops.matrix_operands import System, in_precision_of, lapack_operand, trans_of
 from nbtensor._ops.triangular import check_nonsingular, solve_triangle
 
 if TYPE_CHECKING:
@@ -34,7 +29,7 @@ _PERMUTATION = Primitive(
 )
 
 
-def _exchanged(x: Tensor, pivots: Tensor, inverse: bool) -> Tensor:
+def _exchange_rows(x: Tensor, pivots: Tensor, inverse: bool) -> Tensor:
     """Return `x` after the row exchanges that `pivots` lists, or with `inverse`, with those undone."""
     order = apply(_PERMUTATION, pivots, inverse=inverse)[..., None]
     ndim = max(x.ndim, order.ndim)
@@ -45,7 +40,7 @@ def _lu_rule(g: Tensor, lu: Tensor, pivots: Tensor) -> Tensor:
     lower = tril(lu, -1) + eye(lu.shape[-1], dtype=lu.dtype, device=lu.device)
     inner = tril(lower.mT @ tril(g, -1), -1) + triu(triu(g) @ triu(lu).mT)
     half = solve_triangle(lu.mT, inner, lower=False, unit=True)
-    return _exchanged(solve_triangle(lu, half.mT, lower=False).mT, pivots, True)
+    return _exchange_rows(solve_triangle(lu, half.mT, lower=False).mT, pivots, True)
 
 
 _LU = Primitive(
@@ -89,9 +84,9 @@ def lu_solve_unchecked(lu: Tensor, pivots: Tensor, b: Tensor, transposed: bool) 
     """Compute `lu_solve` for matrices of one dtype that are known to fit and to be nonsingular."""
     if transposed:
         half = solve_triangle(lu.mT, b, lower=True)
-        return _exchanged(solve_triangle(lu.mT, half, lower=False, unit=True), pivots, True)
+        return _exchange_rows(solve_triangle(lu.mT, half, lower=False, unit=True), pivots, True)
     return solve_triangle(
-        lu, solve_triangle(lu, _exchanged(b, pivots, False), lower=True, unit=True), lower=False
+        lu, solve_triangle(lu, _exchange_rows(b, pivots, False), lower=True, unit=True), lower=False
     )
 
 
@@ -107,7 +102,7 @@ def lu_solve(lu_and_piv: tuple[TensorLike, TensorLike], b: TensorLike, /, trans:
     Tensor([1., 2.])
     """
     if not isinstance(lu_and_piv, tuple | list) or len(lu_and_piv) != 2:
-        raise TypeError("lu_solve: needs a pair of the factors and the pivots, as lu_factor returns")
+        raise TypeError("lu_solve: the first argument must be the pair (lu, pivots) that lu_factor returns")
     system = System.of(lu_and_piv[0], b, "lu_solve")
     transposes, conjugates = trans_of(trans, "lu_solve")
     lu, pivots = system.a, as_tensor(lu_and_piv[1], "lu_solve", system.a.device)

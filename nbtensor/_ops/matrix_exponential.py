@@ -17,11 +17,7 @@ from nbtensor._core.state import TensorLike
 from nbtensor._ops.creation import eye, zeros_like
 from nbtensor._ops.exponential import log2
 from nbtensor._ops.join import concat
-from nbtensor._ops.matrix_operands import (
-    in_precision_of,
-    lapack_operand,
-    tensor_over,
-)
+from nbtensor._ops.matrix_operands import in_precision_of, lapack_operand, tensor_over
 from nbtensor._ops.rounding import ceil
 from nbtensor._ops.selection import maximum, where
 from nbtensor._ops.solvers import solve
@@ -30,14 +26,15 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-DEGREE = 9
+DEGREE = 9  # of the approximant: a higher one needs fewer squarings, but more products
 MAX_NORM = 2.0  # the norm up to which that degree is exact in double precision
+# The numerator's coefficients. Those of the denominator differ only in the sign of the odd ones.
 PADE = [math.comb(DEGREE, k) / math.perm(2 * DEGREE, k) for k in range(DEGREE + 1)]
 
 
 def _squared(kernels: Any, x: Array, times: Array) -> Array:
-    if (found := kernels.solvers.squared(x, times)) is not None:
-        return found
+    if (result := kernels.solvers.squared(x, times)) is not None:
+        return result
     out, counts = tensor_over(x).copy(), tensor_over(times)
     for k in range(int(counts.max()) if counts.size else 0):
         out = where(counts > k, out @ out, out)

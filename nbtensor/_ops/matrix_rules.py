@@ -25,10 +25,11 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-ROUNDING = 256  # ulps of 1, below which a cotangent may be nothing but the noise of terms that cancel
+NOISE_ULPS = 256  # below this many ulps of 1, a cotangent may be only the rounding of terms that cancel
 
 
 def adjoint(x: Tensor) -> Tensor:
+    """Return the conjugate transpose of each matrix."""
     return conjugated(x).mT
 
 
@@ -80,4 +81,4 @@ def check_phases(op: str, g: Tensor, vectors: Tensor) -> None:
             f"{op}: the phase of a complex vector is arbitrary, so a result that depends on it has no "
             "gradient; use the vectors through abs, or in products with their conjugates"
         )
-        check(abs(slopes) > math.sqrt(eps) * scale + ROUNDING * eps, raiser(RuntimeError, message))
+        check(abs(slopes) > math.sqrt(eps) * scale + NOISE_ULPS * eps, raiser(RuntimeError, message))

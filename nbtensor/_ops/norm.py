@@ -54,7 +54,7 @@ def _magnitudes(x: Expr, dtype: dtypes.DType = float64) -> Expr:
 
 
 def _sum_of_squares(x: Expr, finish: str, dtype: dtypes.DType = float64) -> Expr:
-    """The square of any dtype but float64 fits float64."""
+    """Sum in float64, which holds the square of any narrower dtype. The caller must scale float64."""
     return sum_of(mapped("x * x", x, working=float64), finish, dtype)
 
 
@@ -118,7 +118,7 @@ def _normalize_rule(g: Tensor, x: Tensor, out: Tensor, axes: Shape, order: float
 
 @Definition
 def _normalize(x: Expr, order: float) -> Expr:
-    """The norm itself is never formed, since it could overflow where the direction is well defined."""
+    """Avoid forming the norm itself, which could overflow where the direction is well defined."""
     if order == 2 and x.dtype != float64:
         reciprocal = _sum_of_squares(
             x, "select(x == 0, 1.0, select(x < math.inf, 1 / math.sqrt(x), math.nan))"
@@ -131,7 +131,7 @@ def _normalize(x: Expr, order: float) -> Expr:
         divisor = _sum_of_squares(scaled, "select(x == 0, 1.0, select(x < math.inf, math.sqrt(x), math.nan))")
         # Scale up before the division and down after it, so that a small element does not underflow early.
         return mapped("x * select(y > 1, y, 1.0) / z * select(y < 1, y, 1.0)", x, scale, divisor)
-    # The two selects serve an infinite order, where the power of 1 would be NaN, and the root of NaN 1.
+    # The two selects serve an infinite order, for which `ratio_power` of 1 would be NaN, and `NaN**0` is 1.
     maximum = extremum_of(_magnitudes(x))
     power = "select(abs(x) == y, y / y, ratio_power(abs(x) / y, z))"
     powers = mapped(power, x, maximum, constant(order), working=float64)

@@ -113,7 +113,8 @@ def polyfit(
     x, y, w = as_tensors((x, y, 1.0 if w is None else w), "polyfit")
     if x.ndim != 1 or not x.size or y.ndim > 2 or y.shape[:1] != x.shape or w.shape not in ((), x.shape):
         raise TypeError(
-            f"polyfit: x, y and w need one length, and have shapes {x.shape}, {y.shape}, {w.shape}"
+            "polyfit: x must be a non-empty vector, and y and w must have its length, "
+            f"but their shapes are {x.shape}, {y.shape} and {w.shape}"
         )
     cutoff = len(x) * float(finfo(dtypes.averaged(x.dtype)).eps) if rcond is None else rcond
     design = vander(x * 1.0, as_count(deg, "deg", "polyfit") + 1) * w[..., None]

@@ -45,7 +45,7 @@ _CONJUGATE_DOT = Primitive(
 
 
 def _conjugate_dot(x: Tensor, y: Tensor) -> Tensor:
-    """Use NumPy only for short vectors, since BLAS would wake its threads for long ones."""
+    """Return `vecdot` for a complex `x`. Long vectors avoid NumPy, where BLAS would wake its threads."""
     a = x._array
     if type(a) is np.ndarray and a.dtype is y._array.dtype and 0 < a.shape[-1] < tuning.small_size:
         return apply(_CONJUGATE_DOT, x, y)
@@ -75,10 +75,10 @@ def tensordot(x: TensorLike, y: TensorLike, /, axes: int | Sequence[int | Sequen
     left, right = (
         shapes.as_ordered_axes(own, t.ndim, "tensordot") for own, t in zip(axes, (x, y), strict=True)
     )
-    return _contracted(x, y, left, right, "tensordot")
+    return _contract(x, y, left, right, "tensordot")
 
 
-def _contracted(x: Tensor, y: Tensor, left: Shape, right: Shape, op: str) -> Tensor:
+def _contract(x: Tensor, y: Tensor, left: Shape, right: Shape, op: str) -> Tensor:
     summed = [x.shape[axis] for axis in left]
     if summed != [y.shape[axis] for axis in right]:
         raise ValueError(f"{op}: axes {left} of shape {x.shape} do not match axes {right} of {y.shape}")
@@ -105,7 +105,7 @@ def dot(x: TensorLike, y: TensorLike, /) -> Tensor:
         return x * y
     if len(left) <= 2 and len(right) <= 2 and left[-1] == right[0]:
         return apply(BY_RANKS[len(left) - 1][len(right) - 1], x, y)
-    return _contracted(x, y, (x.ndim - 1,), (max(0, y.ndim - 2),), "dot")
+    return _contract(x, y, (x.ndim - 1,), (max(0, y.ndim - 2),), "dot")
 
 
 def _outer_on_arrays(g: Array, positions: Sequence[int], x: Any = None, y: Any = None) -> list[Array] | None:
@@ -156,7 +156,7 @@ def inner(x: TensorLike, y: TensorLike, /) -> Tensor:
         return x * y
     if len(left) <= 2 and len(right) <= 2 and left[-1] == right[-1]:
         return apply(PRODUCTS["ik"[-len(left) :], "jk"[-len(right) :]], x, y)
-    return _contracted(x, y, (x.ndim - 1,), (y.ndim - 1,), "inner")
+    return _contract(x, y, (x.ndim - 1,), (y.ndim - 1,), "inner")
 
 
 def vdot(x: TensorLike, y: TensorLike, /) -> Tensor:
@@ -227,7 +227,10 @@ def _vectors(x: TensorLike, y: TensorLike, axis: int, op: str) -> list[Tensor]:
             t = t.mT if axes_after == 1 else moveaxis(t, axis, -1)
         pair.append(t)
     if pair[0].shape[-1] != pair[1].shape[-1]:
-        raise ValueError(f"{op}: the vectors have {pair[0].shape[-1]} and {pair[1].shape[-1]} elements")
+        raise ValueError(
+            f"{op}: the vectors have {pair[0].shape[-1]} and {pair[1].shape[-1]} elements, "
+            "but need the same number"
+        )
     if pair[0].shape != pair[1].shape:
         shapes.broadcast(op, pair[0].shape, pair[1].shape)
     return pair

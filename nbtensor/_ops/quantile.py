@@ -88,7 +88,7 @@ def nanquantile(
     >>> nbt.nanquantile([0.0, nbt.nan, 4.0], 0.25)
     Tensor(1.)
     """
-    return _quantile(x, q, axis, method, keepdims, out, "nanquantile")
+    return _quantile(x, q, axis, method, keepdims, out, "nanquantile", skips_nan=True)
 
 
 def percentile(
@@ -108,7 +108,7 @@ def percentile(
     >>> nbt.percentile([1, 2, 3, 10], 50)
     Tensor(2.5)
     """
-    return _quantile(x, q, axis, method, keepdims, out, "percentile")
+    return _quantile(x, q, axis, method, keepdims, out, "percentile", whole=100)
 
 
 def nanpercentile(
@@ -128,13 +128,13 @@ def nanpercentile(
     >>> nbt.nanpercentile([0.0, nbt.nan, 4.0], 25)
     Tensor(1.)
     """
-    return _quantile(x, q, axis, method, keepdims, out, "nanpercentile")
+    return _quantile(x, q, axis, method, keepdims, out, "nanpercentile", whole=100, skips_nan=True)
 
 
 def median(
     x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False, out: Tensor | None = None
 ) -> Tensor:
-    """Return the middle element, or the mean of the middle two. It is NaN if any element is.
+    """Return the middle element, or the mean of the middle two. It is NaN if any element is NaN.
 
     Examples
     --------
@@ -154,19 +154,27 @@ def nanmedian(
     >>> nbt.nanmedian([1.0, nbt.nan, 2.0])
     Tensor(1.5)
     """
-    return _quantile(x, 0.5, axis, "linear", keepdims, out, "nanmedian")
+    return _quantile(x, 0.5, axis, "linear", keepdims, out, "nanmedian", skips_nan=True)
 
 
 def _quantile(
-    x: TensorLike, q: TensorLike, axis: Axes, method: str, keepdims: bool, out: Tensor | None, op: str
+    x: TensorLike,
+    q: TensorLike,
+    axis: Axes,
+    method: str,
+    keepdims: bool,
+    out: Tensor | None,
+    op: str,
+    whole: int = 1,
+    skips_nan: bool = False,
 ) -> Tensor:
+    """Implement `quantile` and its relatives, for `q` from 0 to `whole`."""
     x, q = as_tensors((x, q), op)
     common_device((x, q), op)
     dtypes.require_real(x.dtype, op)
     axes, q = shapes.as_axes(axis, x.ndim, op), convert(q, dtypes.float64, None, None, False, op)
     if method not in _POSITIONS:
         raise ValueError(f"{op}: method must be one of {', '.join(map(repr, _POSITIONS))}, not {method!r}")
-    whole = 100 if op.endswith("percentile") else 1
     check(~((q >= 0) & (q <= whole)), raiser(ValueError, f"{op}: q must be from 0 to {whole}, not {{}}"), q)
     q = q if whole == 1 else q / whole
     shape = q.shape + shapes.after_reduction(x.shape, axes, keepdims)
@@ -179,10 +187,10 @@ def _quantile(
     positions = _POSITIONS[method](q.reshape(1, -1) * last)
     below = floor(positions).astype(dtypes.int64).clip(max=last - 1).clip(0)
     ends = _order_statistics(lines, concat([below, (below + 1).clip(max=last)], 1)).astype(dtypes.float64)
-    found = lerp(ends[:, : q.size], ends[:, q.size :], positions - below)
-    if not op.startswith("nan"):
-        found = where(valid_counts < size, math.nan, found)
-    return store_if_out(found.T.astype(dtype).reshape(shape), out, op)
+    result = lerp(ends[:, : q.size], ends[:, q.size :], positions - below)
+    if not skips_nan:
+        result = where(valid_counts < size, math.nan, result)
+    return store_if_out(result.T.astype(dtype).reshape(shape), out, op)
 
 
 def _order_statistics(lines: Tensor, ranks: Tensor) -> Tensor:
@@ -201,7 +209,8 @@ def _order_statistics(lines: Tensor, ranks: Tensor) -> Tensor:
         under = line < sample[start] if start > 0 else zeros_like(line, bool)
         skipped = sum(under).item()
         if skipped <= first and stop - start < count // 2 + 2 * margin:
-            near = line[~under if stop >= count or isnan(sample[stop]) else ~under & (line <= sample[stop])]
+            is_open_above = stop >= count or isnan(sample[stop])
+            near = line[~under if is_open_above else ~under & (line <= sample[stop])]
             if last < skipped + near.size:
                 return sort(near)[ranks - skipped]
     return gather_along(sort(lines), ranks, 1)

@@ -20,15 +20,8 @@ from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import eye
 from nbtensor._ops.factorizations import svd, svdvals
 from nbtensor._ops.float_parts import conjugated
-from nbtensor._ops.matrix_operands import (
-    in_precision_of,
-    lapack_operand,
-    tensor_over,
-)
-from nbtensor._ops.matrix_rules import (
-    adjoint,
-    sum_of_rules,
-)
+from nbtensor._ops.matrix_operands import in_precision_of, lapack_operand, tensor_over
+from nbtensor._ops.matrix_rules import adjoint, sum_of_rules
 from nbtensor._ops.norm import matrix_norm
 from nbtensor._ops.reduction import products_of_others, sum
 from nbtensor._ops.selection import where
@@ -60,7 +53,8 @@ def _cofactors_rule(g: Tensor, x: Tensor, determinant: Tensor, out: Tensor) -> T
     message = "det: only its first derivative is available at a singular matrix"
     check(~_is_invertible(determinant), raiser(NotImplementedError, message))
     inverse = inv(x).mT
-    # The two terms below cancel by Skeel's condition number, which ignores the scales of rows, or columns.
+    # The two terms of the result cancel, and lose digits in proportion to Skeel's condition number. That
+    # ignores the scaling of the rows, or in its other form, of the columns.
     a, b = abs(x.detach()), abs(inverse.detach()).mT
     by_rows, by_columns = matrix_norm(b @ a, ord=math.inf), matrix_norm(a @ b, ord=1)
     limit = 1 / (16 * np.finfo(x.dtype).eps)
@@ -207,7 +201,7 @@ _PINV = Primitive(
 
 
 def pinv(x: TensorLike, /, *, rtol: TensorLike | None = None) -> Tensor:
-    """Return the pseudo-inverse, taking the singular values that `matrix_rank` does not count as zero.
+    """Return the pseudo-inverse. Singular values that `matrix_rank` does not count are treated as zero.
 
     Examples
     --------
@@ -226,4 +220,5 @@ def _tolerance(x: Tensor, rtol: TensorLike | None, op: str) -> Tensor:
 
 
 def _significant(values: Tensor, rtol: Tensor) -> Tensor:
+    """Return a mask of the singular values that count toward the rank."""
     return ~(values <= rtol[..., None] * values[..., :1])

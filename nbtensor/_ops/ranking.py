@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
-from nbtensor._base import dtypes, shapes
+from nbtensor._base import dtypes
 from nbtensor._base.dtypes import float64, int64
 from nbtensor._core import targets
 from nbtensor._core.apply import check, raiser
@@ -15,7 +15,7 @@ from nbtensor._ops.cumulative import cumulative_sum
 from nbtensor._ops.index import gather_along, index_add
 from nbtensor._ops.selection import where
 from nbtensor._ops.sort import argsort
-from nbtensor._ops.views import moveaxis
+from nbtensor._ops.views import flatten_if_no_axis, moveaxis
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -50,13 +50,13 @@ def rankdata(
     for name, given, known in (("method", method, _METHODS), ("nan_policy", nan_policy, _POLICIES)):
         if given not in known:
             raise ValueError(f"rankdata: {name} must be one of {known}, not {given!r}")
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim, "rankdata"))
+    x, axis = flatten_if_no_axis(x, axis, "rankdata")
     is_float = dtypes.is_float(x.dtype)
     dtype = float64 if is_float or method == "average" else int64
     if not x.size:
         return empty(x.shape, dtype, device=x.device)
     if is_float and nan_policy == "raise":
-        check(isnan(x), raiser(ValueError, "rankdata: the input contains NaN"))
+        check(isnan(x), raiser(ValueError, "rankdata: the input contains NaN, and nan_policy is 'raise'"))
     lines = moveaxis(x, axis, -1)
     ranks = _ranks(lines.reshape(-1, x.shape[axis]), method, dtype).reshape(lines.shape)
     if is_float:
@@ -70,14 +70,15 @@ def _ranks(lines: Tensor, method: str, dtype: dtypes.DType) -> Tensor:
     order, device = argsort(lines), lines.device
     rows, positions = (wrap(targets.arange(size, device), device) for size in lines.shape)
     ranks = empty(lines.shape, dtype, device=device)
-    found = (
-        positions + 1 if method == "ordinal" else _tied(gather_along(lines, order, 1), rows[:, None], method)
-    )
-    ranks[rows[:, None], order] = found
+    if method == "ordinal":
+        sorted_ranks = positions + 1
+    else:
+        sorted_ranks = _ranks_with_ties(gather_along(lines, order, 1), rows[:, None], method)
+    ranks[rows[:, None], order] = sorted_ranks
     return ranks
 
 
-def _tied(ordered: Tensor, rows: Tensor, method: str) -> Tensor:
+def _ranks_with_ties(ordered: Tensor, rows: Tensor, method: str) -> Tensor:
     """Return the ranks of the elements of sorted rows, from the runs of equal elements."""
     starts = ones(ordered.shape, dtypes.bool_, device=ordered.device)
     starts[:, 1:] = ordered[:, 1:] != ordered[:, :-1]

@@ -20,7 +20,7 @@ from nbtensor._ops.index import nonzero, take, take_along_axis
 from nbtensor._ops.join import concat, stack
 from nbtensor._ops.sort import sort
 from nbtensor._ops.unique import unique_all
-from nbtensor._ops.views import broadcast_arrays, expand_dims, moveaxis
+from nbtensor._ops.views import broadcast_arrays, expand_dims, flatten_if_no_axis, moveaxis
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
@@ -30,13 +30,8 @@ def _on_host(key: Any) -> Any:
     return np.asarray(key.to("cpu")) if isinstance(key, TensorState) else key  # type: ignore[attr-defined]
 
 
-def _along(x: TensorLike, axis: int | None, op: str) -> tuple[Tensor, int]:
-    x = as_tensor(x, op)
-    return (x.reshape(-1), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim, op))
-
-
 def delete(x: TensorLike, key: Any, /, axis: int | None = None) -> Tensor:
-    x, axis = _along(x, axis, "delete")
+    x, axis = flatten_if_no_axis(x, axis, "delete")
     return take(x, np.delete(np.arange(x.shape[axis]), _on_host(key)), axis)
 
 
@@ -86,7 +81,7 @@ def choose(index: TensorLike, choices: Sequence[TensorLike], /, mode: str = "rai
 
 def partition(x: TensorLike, /, kth: int | Sequence[int], axis: int | None = -1) -> Tensor:
     """Sort in full, which is a valid partition for every `kth`."""
-    x, axis = _along(x, axis, "partition")
+    x, axis = flatten_if_no_axis(x, axis, "partition")
     if not all(-x.shape[axis] <= k < x.shape[axis] for k in shapes.as_ints(kth, "kth", "partition")):
         raise ValueError(f"partition: kth {kth} is out of bounds for {x.shape[axis]} elements")
     return sort(x, axis)
@@ -120,7 +115,7 @@ def trim_zeros(x: TensorLike, /, trim: str = "fb") -> Tensor:
     x, ends = as_tensor(x, "trim_zeros"), trim.lower()
     if x.ndim != 1 or ends not in ("f", "b", "fb", "bf"):
         raise ValueError(
-            f"trim_zeros: needs a vector, and 'f', 'b' or 'fb', not shape {x.shape} and {trim!r}"
+            f"trim_zeros: needs a vector, and a trim of 'f', 'b' or 'fb', not shape {x.shape} and {trim!r}"
         )
     (kept,) = nonzero(x)
     if not kept.size:
@@ -150,7 +145,8 @@ def piecewise(
     masks = masks[None] if masks.ndim == x.ndim else masks
     if masks.shape[1:] != x.shape or len(functions) - len(masks) not in (0, 1):
         raise ValueError(
-            f"piecewise: {len(functions)} functions and conditions {masks.shape} do not fit shape {x.shape}"
+            f"piecewise: needs conditions of shape {x.shape}, and as many functions or one more, but got "
+            f"conditions that stack to {masks.shape} and {len(functions)} functions"
         )
     out = zeros(x.shape, x.dtype, device=x.device)
     for mask, function in zip([*masks, ~masks.any(0)], functions, strict=False):
@@ -164,19 +160,22 @@ def piecewise(
 def apply_along_axis(
     function: Callable[..., Any], axis: int, x: TensorLike, /, *extra: Any, **options: Any
 ) -> Tensor:
-    x, axis = _along(x, shapes.as_int(axis, "axis", "apply_along_axis"), "apply_along_axis")
+    x, axis = flatten_if_no_axis(x, shapes.as_int(axis, "axis", "apply_along_axis"), "apply_along_axis")
     lines = moveaxis(x, axis, -1)
-    found = stack([function(lines[index], *extra, **options) for index in np.ndindex(lines.shape[:-1])])
-    found, added = found.reshape(lines.shape[:-1] + found.shape[1:]), found.ndim - 1
-    return moveaxis(found, range(-added, 0), range(axis, axis + added))
+    result = stack([function(lines[index], *extra, **options) for index in np.ndindex(lines.shape[:-1])])
+    result, added = result.reshape(lines.shape[:-1] + result.shape[1:]), result.ndim - 1
+    return moveaxis(result, range(-added, 0), range(axis, axis + added))
 
 
 def apply_over_axes(function: Callable[..., Any], x: TensorLike, /, axes: int | Sequence[int]) -> Tensor:
     x = as_tensor(x, "apply_over_axes")
     for given in shapes.as_ints(axes, "axis", "apply_over_axes"):
         axis = shapes.as_axis(given, x.ndim, "apply_over_axes")
-        found = function(x, axis)
-        if x.ndim - found.ndim not in (0, 1):
-            raise ValueError(f"apply_over_axes: the function gave shape {found.shape} for {x.shape}")
-        x = found if found.ndim == x.ndim else expand_dims(found, axis)
+        result = function(x, axis)
+        if x.ndim - result.ndim not in (0, 1):
+            raise ValueError(
+                f"apply_over_axes: the function gave shape {result.shape} for {x.shape}; "
+                "it must keep all the axes, or drop one"
+            )
+        x = result if result.ndim == x.ndim else expand_dims(result, axis)
     return as_tensor(x, "apply_over_axes")

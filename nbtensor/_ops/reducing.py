@@ -37,8 +37,8 @@ _Plan: TypeAlias = tuple[Shape, dict[str, Any], Any, Any]
 class Reduction:
     """An op that reduces some axes of one tensor. Calling it checks the arguments and records the gradient.
 
-    Most need only a `definition` and a `rule`. Every function here leaves the reduced axes with size 1, but
-    for `small`.
+    Most need only a `definition` and a `rule`. Of the functions below, all but `small` and `masked` keep the
+    reduced axes, with size 1.
 
     Parameters
     ----------
@@ -96,7 +96,7 @@ class Reduction:
             dtype = definition.result_dtype(x.dtype, **options)
             return shapes.after_reduction(x.shape, axes, keepdims), dtype
 
-        def lowered(trace: Any, x: Tensor, *, axes: Shape, keepdims: bool, **options: Any) -> Tensor | None:
+        def lower(trace: Any, x: Tensor, *, axes: Shape, keepdims: bool, **options: Any) -> Tensor | None:
             if lowering:
                 out = lowering(trace, x, axes, **options)
             else:
@@ -109,7 +109,7 @@ class Reduction:
         self._identity, self._combine, self._masked = identity, combine, masked
         self._small, self._tuned, self._kernel = small, tuned, kernel
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self.primitive = Primitive(name, forward, rule, stacks=True, shape=shape, lowering=lowered)
+        self.primitive = Primitive(name, forward, rule, stacks=True, shape=shape, lowering=lower)
 
     def __call__(
         self, x: TensorLike, axis: Axes, keepdims: bool, out: Tensor | None = None, **options: Any
@@ -117,8 +117,8 @@ class Reduction:
         tensor: Any = x if isinstance(x, TensorState) else as_tensor(x, self.name)
         given = axis if axis is None or type(axis) is int else shapes.as_ints(axis, "axis", self.name)
         trace, watching, recording = current_mode()
-        if trace and (found := trace.reduced(self, tensor, given, keepdims, options)) is not None:
-            return store_if_out(found, out, self.name)
+        if trace and (result := trace.reduced(self, tensor, given, keepdims, options)) is not None:
+            return store_if_out(result, out, self.name)
         a = tensor._array
         key = a.dtype, a.ndim, given, not keepdims, *options.values()
         axes, all_options, small, large = self._plans.get(key) or self._plan(key, options)
@@ -248,7 +248,7 @@ def broadcastable(reduced: Tensor, shape: Shape, axes: Shape) -> Tensor:
 def broadcast_along(g: Array, shape: Shape, axes: Shape) -> Array:
     """Return a read-only view that broadcasts the reduced array `g` along `axes`, to `shape`."""
     g = g.reshape(shapes.after_reduction(shape, axes))
-    # The quick way, below, needs an array that exports a contiguous buffer.
+    # Building the view directly is quicker, but needs an array that exports a contiguous buffer.
     if type(g) is not np.ndarray or not g.flags.c_contiguous or g.dtype.kind == "V":
         return np.broadcast_to(g, shape)
     view: Array = np.ndarray(shape, g.dtype, g, 0, [0 if k in axes else n for k, n in enumerate(g.strides)])

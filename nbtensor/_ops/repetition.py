@@ -18,12 +18,13 @@ from nbtensor._ops.conversion import convert
 from nbtensor._ops.creation import empty, full
 from nbtensor._ops.index import take
 from nbtensor._ops.join import concat
-from nbtensor._ops.views import broadcast_arrays, broadcast_to, expand_dims, sliced
+from nbtensor._ops.views import broadcast_arrays, broadcast_to, expand_dims, flatten_if_no_axis, sliced
 
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-FILLED_WHOLE = 1 << 16  # elements up to which filling all of a padded tensor costs less than each border
+# Up to this many elements, filling the whole of a padded tensor costs less than filling each border.
+MAX_WHOLE_FILL = 1 << 16
 
 
 def tile(x: TensorLike, repetitions: int | Sequence[int], /) -> Tensor:
@@ -56,7 +57,7 @@ def repeat(x: TensorLike, repeats: TensorLike, /, axis: int | None = None) -> Te
     Tensor([1, 1, 1, 2])
     """
     x, counts = as_tensors((x, repeats), "repeat")
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim, "repeat"))
+    x, axis = flatten_if_no_axis(x, axis, "repeat")
     size = x.shape[axis]
     if counts.size and counts.dtype.kind not in "iu":
         raise TypeError(f"repeat: the counts must be integers, not {counts.dtype}")
@@ -85,7 +86,9 @@ def roll(x: TensorLike, /, shift: int | Sequence[int], axis: Axes = None) -> Ten
         return roll(x.reshape(-1), shift, 0).reshape(x.shape)
     shifts, axes = shapes.as_ints(shift, "shift", "roll"), shapes.as_ints(axis, "axis", "roll")
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
-        raise ValueError(f"roll: shift {shift} and axis {axis} must be equally many, or one of them single")
+        raise ValueError(
+            f"roll: shift {shift} and axis {axis} must have the same length, unless one is a single number"
+        )
     for step, along in zip(shifts * len(axes) if len(shifts) == 1 else shifts, itertools.cycle(axes)):
         along = shapes.as_axis(along, x.ndim, "roll")
         cut = -step % max(1, x.shape[along])
@@ -128,7 +131,7 @@ def pad(
     fills = _pairs(fill, x.ndim, "constant_values") if fill.ndim else None
     shape = [sum(span) for span in spans]
     inner = [slice(before, before + size) for before, _, size in spans]
-    if mode == "constant" and fills is None and math.prod(shape) <= FILLED_WHOLE:
+    if mode == "constant" and fills is None and math.prod(shape) <= MAX_WHOLE_FILL:
         out = full(shape, fill)
         out[*inner] = x
         return out

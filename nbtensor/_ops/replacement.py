@@ -32,13 +32,14 @@ def select(
     count, values = len(conditions), [*choices, default]
     if not count or count != len(choices):
         raise ValueError(
-            f"select: needs a choice for each of one or more conditions, not {len(choices)} for {count}"
+            "select: needs at least one condition, and a choice for each, "
+            f"but got {count} conditions and {len(choices)} choices"
         )
     tensors = as_tensors([*conditions, *values], "select")
     masks, options = tensors[:count], tensors[count:]
     for k, mask in enumerate(masks):
         if mask.dtype.kind != "b":
-            raise TypeError(f"select: condition {k} must be of bools, not {mask.dtype}")
+            raise TypeError(f"select: condition {k} must be bools, not {mask.dtype}")
     shapes.broadcast("select", *(x.shape for x in tensors))
     dtype = dtypes.promoted(
         *(type(v) if type(v) in dtypes.WEAK else x.dtype for v, x in zip(values, options, strict=True))
@@ -72,16 +73,16 @@ def nan_to_num(
     most = float(finfo(x.dtype).max)
     fills = nan, most if posinf is None else posinf, -most if neginf is None else neginf
     if x.dtype.kind == "c":
-        result = from_parts(_replaced(x.real, fills), _replaced(x.imag, fills))
+        result = from_parts(_replace_non_finite(x.real, fills), _replace_non_finite(x.imag, fills))
     else:
-        result = _replaced(x, fills)
+        result = _replace_non_finite(x, fills)
     if copy:
         return result
     x[...] = result
     return x
 
 
-def _replaced(x: Tensor, fills: Sequence[TensorLike]) -> Tensor:
+def _replace_non_finite(x: Tensor, fills: Sequence[TensorLike]) -> Tensor:
     result = x
     for mask, given in zip((x != x, x == math.inf, x == -math.inf), fills, strict=True):
         fill = as_tensor(given, "nan_to_num", x.device)

@@ -54,18 +54,18 @@ def searchsorted(
     dtypes.require_real(x.dtype, "searchsorted")
     if x.ndim != 1 or side not in ("left", "right"):
         raise ValueError(
-            f"searchsorted: needs a vector, and 'left' or 'right', not shape {x.shape} and {side!r}"
+            f"searchsorted: needs a vector, and a side of 'left' or 'right', not shape {x.shape} and {side!r}"
         )
     if sorter is not None:
-        if as_tensor(sorter, "searchsorted").shape != x.shape:
-            raise ValueError(f"searchsorted: sorter must have shape {x.shape}")
+        if (shape := as_tensor(sorter, "searchsorted").shape) != x.shape:
+            raise ValueError(f"searchsorted: sorter must have shape {x.shape}, not {shape}")
         x = take(x, sorter)
     if not x.size:
         return zeros(values.shape, dtypes.int64, device=common_device([x, values], "searchsorted"))
     return apply(_SEARCH, x, values, right=side == "right")
 
 
-_AMONG = Primitive(
+_COMPLEX_ISIN = Primitive(
     "isin",
     lambda _, x, candidates, *, invert: np.asarray(np.isin(x, candidates, invert=invert)),
     shape=lambda x, candidates, *, invert: (x.shape, dtypes.bool_),
@@ -90,7 +90,7 @@ def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> T
     if x.dtype.kind == "c":
         if is_cuda(device):
             kernels_for(device).operands.unsupported("isin of complex numbers")
-        return apply(_AMONG, x, candidates, invert=invert)
+        return apply(_COMPLEX_ISIN, x, candidates, invert=invert)
     ordered = sort(candidates.detach(), None)
     nearest = take(ordered, searchsorted(ordered[:-1], x))
     return nearest != x if invert else nearest == x
@@ -130,14 +130,14 @@ def interp(
     >>> nbt.interp([0.5, 9.0], [0.0, 1.0], [10.0, 20.0])
     Tensor([15., 20.])
     """
-    weak = type(x) in dtypes.WEAK
+    is_number = type(x) in dtypes.WEAK
     x, xp, fp = as_tensors((x, xp, fp), "interp")
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError(
-            f"interp: xp and fp must be vectors of one length, not of shapes {xp.shape} and {fp.shape}"
+            f"interp: xp and fp must be non-empty vectors of one length, not shapes {xp.shape} and {fp.shape}"
         )
     dtypes.require_real(dtypes.promoted(x.dtype, xp.dtype), "interp")
-    dtype = dtypes.averaged(dtypes.promoted(float if weak else x.dtype, xp.dtype, fp.dtype))
+    dtype = dtypes.averaged(dtypes.promoted(float if is_number else x.dtype, xp.dtype, fp.dtype))
     x, xp = (
         t.astype(dtypes.computed(dtypes.averaged(dtypes.promoted(x.dtype, xp.dtype))), copy=False)
         for t in (x, xp)
@@ -155,7 +155,7 @@ def interp(
 
 
 def lerp(low: Tensor, high: Tensor, fraction: Tensor) -> Tensor:
-    """Interpolate from the nearer end, so that the ends are exact and infinities stay."""
+    """Interpolate from the nearer end, so that the ends are exact. An infinite end gives no NaN by itself."""
     gap = high - low
     line = where(fraction < 0.5, low + fraction * gap, high - (1 - fraction) * gap)
     return where(isfinite(gap), line, chain(1 - fraction, low) + chain(fraction, high))
@@ -177,7 +177,7 @@ def count_nonzero(
 
 
 def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int = 0) -> Tensor:
-    """Return how often each of 0, 1, 2 and so on is in the vector `x`, or the sum of its `weights`.
+    """Return how often each of 0, 1, 2 and so on occurs in the vector `x`, or the sum of its `weights`.
 
     Examples
     --------
@@ -187,9 +187,9 @@ def bincount(x: TensorLike, /, weights: TensorLike | None = None, minlength: int
     x = _labels(as_tensor(x, "bincount", device_of([weights])), "bincount")
     if x.ndim != 1 or shapes.as_int(minlength, "minlength", "bincount") < 0:
         raise ValueError(
-            f"bincount: needs a vector, and a minlength from 0 on, not shape {x.shape} and {minlength}"
+            f"bincount: needs a vector, and a minlength of at least 0, not shape {x.shape} and {minlength}"
         )
-    size = max(_classes(x), minlength)
+    size = max(_class_count(x), minlength)
     if weights is None:
         return index_add(zeros(size, dtypes.int64, device=x.device), x, 1)
     weights = as_tensor(weights, "bincount", x.device)
@@ -211,10 +211,12 @@ def one_hot(x: TensorLike, /, num_classes: int | None = None, *, dtype: DTypeLik
             [1., 0., 0.]])
     """
     x = _labels(x, "one_hot")
-    count = _classes(x) if num_classes is None else shapes.as_int(num_classes, "num_classes", "one_hot")
+    count = _class_count(x) if num_classes is None else shapes.as_int(num_classes, "num_classes", "one_hot")
 
     def too_few(labels: Tensor) -> None:
-        raise ValueError(f"one_hot: needs at least {_classes(labels)} classes for these labels, not {count}")
+        raise ValueError(
+            f"one_hot: needs at least {_class_count(labels)} classes for these labels, not {count}"
+        )
 
     check(x.max() >= count if x.size else as_tensor(count < 0, "one_hot", x.device), too_few, x)
     return convert(
@@ -234,5 +236,5 @@ def _labels(x: TensorLike, op: str) -> Tensor:
     return x
 
 
-def _classes(labels: Tensor) -> int:
+def _class_count(labels: Tensor) -> int:
     return labels.max().item() + 1 if labels.size else 0

@@ -18,7 +18,7 @@ from nbtensor._ops.views import broadcast_to, moveaxis
 if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
-BLOCK = 1 << 22  # elements of a gradient that are copied at once, which bounds memory if it is broadcast
+BLOCK = 1 << 22  # elements of a cotangent that are copied at once: more take fewer ops, but more memory
 
 
 def _windows(_: Any, x: Array, *, axis: int, size: int) -> Array:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 def _exponentials(x: Expr, maximum: Expr) -> Expr:
-    """On long rows, a GPU sums this very expression in the pass that finds the maximum (online softmax)."""
+    """Return `exp(x - maximum)`. The GPU's online softmax matches this expression, so keep its form."""
     return mapped("exp_nonpositive(x - y)", x, maximum, dtype=maximum.dtype)
 
 
@@ -117,7 +117,7 @@ def log_softmax(x: TensorLike, /, axis: Axes = -1) -> Tensor:
 
 @Definition
 def logsumexp_terms(x: Expr) -> tuple[Expr, Expr]:
-    """The maximum, and `log(sum(exp(x - maximum)))` as float64. Cross entropy needs the two apart."""
+    """Give the maximum, and `log(sum(exp(x - maximum)))` as float64. Cross entropy needs them apart."""
     maximum = extremum_of(converted(x, dtypes.computed(x.dtype)))
     return maximum, sum_of(_exponentials(x, maximum), "log(x)")
 

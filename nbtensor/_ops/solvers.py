@@ -70,10 +70,10 @@ _SOLVE_VECTOR = _solver(
 )
 
 
-def _factored(_: Any, x: Array, y: Array, lu: Array, pivots: Array, *, transposed: bool) -> Array:
+def _solve_factored(_: Any, x: Array, y: Array, lu: Array, pivots: Array, *, transposed: bool) -> Array:
     right = tensor_over(y).astype(lu.dtype, copy=False)
-    found = lu_solve_unchecked(tensor_over(lu), tensor_over(pivots)[..., 0], right, transposed)
-    return found.astype(y.dtype, copy=False)._array
+    solution = lu_solve_unchecked(tensor_over(lu), tensor_over(pivots)[..., 0], right, transposed)
+    return solution.astype(y.dtype, copy=False)._array
 
 
 def _factored_rule(
@@ -86,7 +86,7 @@ def _factored_rule(
 # A solve that is given the LU factors of `x`, or with `transposed`, of its transpose.
 _FACTORED: Primitive = Primitive(
     "solve",
-    _factored,
+    _solve_factored,
     _factored_rule,
     _factored_rule,
     stacks=True,
@@ -108,8 +108,8 @@ def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
         or is_cuda(a.device)
         or not (is_recording() and (is_tracked(a) or is_tracked(b)))
     ):
-        found = apply(_SOLVE if b._array.ndim > 1 else _SOLVE_VECTOR, a, b)
-        return found if found._array.dtype is dtype else found.astype(dtype, copy=False)
+        solution = apply(_SOLVE if b._array.ndim > 1 else _SOLVE_VECTOR, a, b)
+        return solution if solution._array.dtype is dtype else solution.astype(dtype, copy=False)
     system = System(a, b[:, None] if b.ndim == 1 else b, dtype, b.ndim == 1)
     wide = a.detach().astype(dtypes.promoted(a.dtype, dtypes.float64), copy=False)  # as NumPy does
     lu, pivots = lu_factor_operand(wide, "solve")
@@ -129,7 +129,7 @@ _INV.on_arrays = lambda g, _, out: [
 
 
 def inv(x: TensorLike, /) -> Tensor:
-    """Return the inverse.
+    """Return the inverse of each matrix. A singular one raises LinAlgError.
 
     Examples
     --------

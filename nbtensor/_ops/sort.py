@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def _along_axis(name: str, kernel: Callable[..., Array]) -> Primitive:
+def _along_axis(name: str, kernel: Callable[..., Array], gives_indices: bool = True) -> Primitive:
     """Return a primitive for any axis, from a `kernel` that works along the last."""
 
     def forward(kernels: Any, x: Array, *, axis: int, **options: Any) -> Array:
@@ -26,12 +26,14 @@ def _along_axis(name: str, kernel: Callable[..., Array]) -> Primitive:
 
     def shape(x: Array, *, axis: int, k: int | None = None, **_: Any) -> tuple[shapes.Shape, dtypes.DType]:
         sizes = x.shape if k is None else (*x.shape[:axis], k, *x.shape[axis + 1 :])
-        return sizes, x.dtype if name == "sort" else dtypes.int64
+        return sizes, dtypes.int64 if gives_indices else x.dtype
 
     return Primitive(name, forward, stacks=True, shape=shape)
 
 
-_SORT = _along_axis("sort", lambda kernels, x, descending: kernels.sort.sort(x, descending))
+_SORT = _along_axis(
+    "sort", lambda kernels, x, descending: kernels.sort.sort(x, descending), gives_indices=False
+)
 _ARGSORT = _along_axis("argsort", lambda kernels, x, descending: kernels.sort.argsort(x, descending))
 _TOP_K = _along_axis("top_k", lambda kernels, x, k, largest: kernels.top_k.top_k(x, k, largest))
 
@@ -130,6 +132,7 @@ def top_k(
 
 
 def is_largest(mode: str, op: str) -> bool:
+    """Check the option `mode` of a top-k, and return whether it asks for the largest."""
     if mode not in ("largest", "smallest"):
         raise ValueError(f"{op}: mode must be 'largest' or 'smallest', not {mode!r}")
     return mode == "largest"

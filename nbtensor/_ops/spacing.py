@@ -13,7 +13,7 @@ from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, as_tensors, device_of
 from nbtensor._ops.arithmetic import pow, sign
 from nbtensor._ops.conversion import convert
-from nbtensor._ops.creation import arange, as_count, created, full
+from nbtensor._ops.creation import arange, as_count, full, wrap_new
 from nbtensor._ops.exponential import log10
 from nbtensor._ops.rounding import floor
 from nbtensor._ops.selection import where
@@ -62,12 +62,14 @@ def linspace(  # type: ignore[misc]
     if not retstep and axis == 0 and all(isinstance(end, (*dtypes.WEAK, np.number)) for end in (start, stop)):
         numbers: Any = [np.asarray(end).item() for end in (start, stop)]
         data = buffer_pool.reclaiming(np.linspace, *numbers, num, endpoint, dtype=dtype)
-        return created(data, device, requires_grad, "linspace")
+        return wrap_new(data, device, requires_grad, "linspace")
     are_numbers = not any(end.ndim for end in as_tensors((start, stop), "linspace"))
     start, stop = _ends(start, stop, dtypes.float64 if are_numbers else float, device, "linspace")
     line, step = _line(start, stop, num, endpoint)
     line = floor(line) if dtype is not None and dtype.kind in "iu" else line
-    line = convert(_finished(line, dtype, axis, "linspace"), None, None, None, requires_grad, "linspace")
+    line = convert(
+        _with_axis_and_dtype(line, dtype, axis, "linspace"), None, None, None, requires_grad, "linspace"
+    )
     return (line, step) if retstep else line
 
 
@@ -97,7 +99,7 @@ def logspace(
             start, stop, base = broadcast_arrays(start, stop, base)
     start, stop = _ends(start, stop, float, device, "logspace")
     exponents, _ = _line(start, stop, as_count(num, "num", "logspace"), endpoint)
-    return _finished(pow(base, exponents), dtype, axis, "logspace")
+    return _with_axis_and_dtype(pow(base, exponents), dtype, axis, "logspace")
 
 
 def geomspace(
@@ -123,13 +125,13 @@ def geomspace(
     num = as_count(num, "num", "geomspace")
     least = dtypes.as_dtype(float if dtype is None else dtype, "geomspace")
     start, stop = _ends(start, stop, least, device, "geomspace")
-    check((start == 0) | (stop == 0), raiser(ValueError, "geomspace: an end cannot be zero"))
+    check((start == 0) | (stop == 0), raiser(ValueError, "geomspace: start and stop cannot be zero"))
     direction = sign(start.detach())  # any constant would do, and this keeps the logarithms real
     exponents, _ = _line(log10(start / direction), log10(stop / direction), num, endpoint)
     index = _index(num, start)
     line = where(index == 0, start, pow(10.0, exponents) * direction)
     line = where(index == num - 1, stop, line) if endpoint and num > 1 else line
-    return _finished(line, dtype, axis, "geomspace")
+    return _with_axis_and_dtype(line, dtype, axis, "geomspace")
 
 
 def _ends(start: Any, stop: Any, least: dtypes.OperandType, device: str | None, op: str) -> list[Tensor]:
@@ -158,6 +160,6 @@ def _line(start: Tensor, stop: Tensor, num: int, endpoint: bool) -> tuple[Tensor
     return line.astype(dtype, copy=False), step.astype(dtype, copy=False)
 
 
-def _finished(line: Tensor, dtype: DTypeLike | None, axis: int, op: str) -> Tensor:
+def _with_axis_and_dtype(line: Tensor, dtype: DTypeLike | None, axis: int, op: str) -> Tensor:
     axis = shapes.as_axis(axis, line.ndim, op)
     return convert(moveaxis(line, 0, axis) if axis else line, dtype, None, None, False, op)

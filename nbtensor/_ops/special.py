@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 
-def compiled(
+def real_op(
     name: str, expression: str, *rules: Rule, wide: bool = False, shortcut: Shortcut | None = None
 ) -> Elementwise:
     """Return the record of a real op that NumPy lacks. If `wide`, it works in float64 and rounds once."""
@@ -32,7 +32,7 @@ def compiled(
     return Elementwise(name, expression, None, *rules, signature=signature, shortcut=shortcut)
 
 
-def from_scipy(name: str, *rules: Rule, ufunc: str | None = None) -> Elementwise:
+def scipy_op(name: str, *rules: Rule, ufunc: str | None = None) -> Elementwise:
     """Return the record of a CPU-only op that runs a SciPy ufunc in float64, by default its namesake."""
     return Elementwise(
         name,
@@ -43,7 +43,7 @@ def from_scipy(name: str, *rules: Rule, ufunc: str | None = None) -> Elementwise
     )
 
 
-def refused(message: str) -> Rule:
+def unimplemented_rule(message: str) -> Rule:
     """Return a rule that raises, for a derivative that exists but is not implemented."""
 
     def rule(g: Tensor) -> NoReturn:
@@ -109,7 +109,7 @@ def digamma_derivative(order: int) -> Elementwise:
     """Return the op that computes the derivative of `digamma` of this positive order."""
     from nbtensor._kernels.scalar import polygamma  # here, since importing nbtensor needs no scalar maths
 
-    return compiled(
+    return real_op(
         "polygamma",
         f"polygamma(x, {polygamma.constants(order)})",
         lambda g, x: chain(g, digamma_derivative(order + 1)(x)),
@@ -117,7 +117,7 @@ def digamma_derivative(order: int) -> Elementwise:
     )
 
 
-_DIGAMMA = compiled("digamma", "digamma(x)", lambda g, x: chain(g, digamma_derivative(1)(x)))
+_DIGAMMA = real_op("digamma", "digamma(x)", lambda g, x: chain(g, digamma_derivative(1)(x)))
 
 
 def digamma(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:

@@ -138,16 +138,18 @@ def block(blocks: Any, /) -> Tensor:
     if any(type(item) is tuple for item in leaves):
         raise TypeError("block: only lists can arrange the blocks, not tuples")
     if any(type(item) is list for item in leaves):
-        raise ValueError(f"block: all blocks must be equally deep in lists, but only some are {depth} deep")
+        raise ValueError(
+            f"block: all blocks must be equally deep in lists, but some are {depth} deep and others deeper"
+        )
     tensors = as_tensors(leaves, "block")
     ndim, remaining = max(depth, *(x.ndim for x in tensors)), iter(tensors)
 
-    def assembled(level: Any, axis: int) -> Tensor:
+    def assemble(level: Any, axis: int) -> Tensor:
         if axis == ndim:
             return _with_leading_axes(next(remaining), ndim)
-        return concat_parts([assembled(item, axis + 1) for item in level], axis, None, "block")
+        return concat_parts([assemble(item, axis + 1) for item in level], axis, None, "block")
 
-    return assembled(blocks, ndim - depth) if depth else tensors[0].copy()
+    return assemble(blocks, ndim - depth) if depth else tensors[0].copy()
 
 
 def array_split(

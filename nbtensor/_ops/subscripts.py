@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from nbtensor._tensor import Tensor
 
 _ELLIPSIS = (...,)  # appended to a key, it makes NumPy return a view even of a single element
-_PLAIN = BASIC - {type(...)}
+_BASIC_BUT_ELLIPSIS = BASIC - {type(...)}
 
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:
@@ -36,7 +36,7 @@ def getitem(x: Tensor, key: Any, /) -> Tensor:
     if not (trace or watching) and x._device is CPU:
         items = key if type(key) is tuple else (key,)
         for item in items:
-            if type(item) not in _PLAIN:
+            if type(item) not in _BASIC_BUT_ELLIPSIS:
                 basic = items if item is ... and BASIC.issuperset(map(type, items)) else None
                 break
         else:
@@ -54,8 +54,8 @@ def getitem(x: Tensor, key: Any, /) -> Tensor:
                 return view
         except INDEX_ERRORS:
             pass
-    elif trace and (found := trace.getitem(x, key)) is not None:
-        return found
+    elif trace and (result := trace.getitem(x, key)) is not None:
+        return result
     return index.getitem(x, key)
 
 
@@ -63,7 +63,7 @@ def _try_advanced_index(a: Array, items: tuple[Any, ...]) -> Array | None:
     """Index by one small array or mask, or by 0-d tensors among basic items. Return None for other keys."""
     key: Any = []
     for item in items:
-        if type(item) in _PLAIN:
+        if type(item) in _BASIC_BUT_ELLIPSIS:
             key.append(item)
         elif not isinstance(item, TensorState) or item._device is not CPU:
             return None
@@ -94,12 +94,12 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
         or not (x._device is CPU and other._device is CPU and x._node is None and other._node is None)
         or (x._base is not None and x._base._node is not None)
         or (other._base is not None and other._base._node is not None)
-        or storage.saved  # saved values may hear of a write only after it has been checked
+        or storage.saved  # saved values must not be notified of a write before it has been checked
     ):
         a = x._array
         items = key if type(key) is tuple else (key,)
         for item in items:
-            if type(item) not in _PLAIN:
+            if type(item) not in _BASIC_BUT_ELLIPSIS:
                 basic = items if item is ... and BASIC.issuperset(map(type, items)) else None
                 break
         else:

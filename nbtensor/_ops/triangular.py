@@ -17,12 +17,7 @@ from nbtensor._ops.contraction import PRODUCTS, product_shape
 from nbtensor._ops.diagonals import SMALL_MASK, diagonal, small_triangle, tril, triu
 from nbtensor._ops.float_parts import conjugated
 from nbtensor._ops.join import stack
-from nbtensor._ops.matrix_operands import (
-    equations,
-    rows_shape,
-    trans_of,
-    vector_shape,
-)
+from nbtensor._ops.matrix_operands import equations, rows_shape, trans_of, vector_shape
 from nbtensor._ops.views import broadcast_to
 
 if TYPE_CHECKING:
@@ -32,17 +27,17 @@ if TYPE_CHECKING:
 UNROLLED = 6  # rows up to which a trace writes out the substitution, so that it fuses or becomes scalar code
 
 
-def _unrolled(_: Any, a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Tensor | None:
+def _unrolled_substitution(_: Any, a: Tensor, b: Tensor, *, lower: bool, unit: bool) -> Tensor | None:
     if (size := a.shape[-1]) > UNROLLED:
         return None
     b = broadcast_to(b, rows_shape(a._array, b._array)[0])
-    found: dict[int, Tensor] = {}
+    solved: dict[int, Tensor] = {}
     for i in range(size) if lower else reversed(range(size)):
         rest = b[..., i]
-        for j, known in found.items():
+        for j, known in solved.items():
             rest = rest - a[..., i, j, None] * known
-        found[i] = rest if unit else rest / a[..., i, i, None]
-    return stack([found[i] for i in range(size)], -1)
+        solved[i] = rest if unit else rest / a[..., i, i, None]
+    return stack([solved[i] for i in range(size)], -1)
 
 
 # The right-hand sides are rows, as the kernels take them. Only a lowering uses this, so it has no rules.
@@ -51,7 +46,7 @@ _BY_ROWS = Primitive(
     lambda kernels, a, b, *, lower, unit: kernels.solvers.solve_triangular(a, b, lower, unit),
     stacks=True,
     shape=rows_shape,
-    lowering=_unrolled,
+    lowering=_unrolled_substitution,
 )
 
 
@@ -137,5 +132,5 @@ def solve_triangular(
         check_nonsingular(matrix, "solve_triangular")
     if transposes:
         matrix = (conjugated(matrix) if conjugates else matrix).mT
-    found = solve_triangle(matrix, right, lower=bool(lower) != transposes, unit=bool(unit_diagonal))
-    return found if found._array.dtype is dtype else found.astype(dtype, copy=False)
+    solution = solve_triangle(matrix, right, lower=bool(lower) != transposes, unit=bool(unit_diagonal))
+    return solution if solution._array.dtype is dtype else solution.astype(dtype, copy=False)

@@ -51,7 +51,7 @@ def unique_values(x: TensorLike, /) -> Tensor:
     Tensor([1, 3])
     """
     ordered = _sorted(as_tensor(x, "unique_values"))
-    return ordered[_starts(ordered)]
+    return ordered[_run_starts(ordered)]
 
 
 def unique_counts(x: TensorLike, /) -> UniqueCounts:
@@ -63,7 +63,7 @@ def unique_counts(x: TensorLike, /) -> UniqueCounts:
     UniqueCounts(values=Tensor([1, 3]), counts=Tensor([1, 2]))
     """
     ordered = _sorted(as_tensor(x, "unique_counts"))
-    (firsts,) = nonzero(_starts(ordered))
+    (firsts,) = nonzero(_run_starts(ordered))
     return UniqueCounts(ordered[firsts], diff(firsts, append=ordered.size))
 
 
@@ -79,7 +79,7 @@ def unique_inverse(x: TensorLike, /) -> UniqueInverse:
     is_hashable = x.dtype.kind in "iu" and not is_cuda(x.device) and tracing() is None
     if is_hashable and (arrays := kernels_for(x.device).hashing.unique_inverse(x._array)):
         return UniqueInverse(*[wrap(array, x.device) for array in arrays])
-    _, ordered, starts, inverse = _numbered(x)
+    _, ordered, starts, inverse = _sorted_runs(x)
     return UniqueInverse(ordered[starts], inverse)
 
 
@@ -92,16 +92,16 @@ def unique_all(x: TensorLike, /) -> UniqueAll:
     Tensor([1, 0])
     """
     x = as_tensor(x, "unique_all")
-    order, ordered, starts, inverse = _numbered(x)
+    order, ordered, starts, inverse = _sorted_runs(x)
     (firsts,) = nonzero(starts)
     return UniqueAll(ordered[firsts], order[firsts], inverse, diff(firsts, append=x.size))
 
 
-def _numbered(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _sorted_runs(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the argsort, the sorted elements, a mask of where their runs start, and the inverse indices."""
     order = _order(x.reshape(-1))
     ordered, inverse = x.reshape(-1)[order], empty_like(order)
-    starts = _starts(ordered)
+    starts = _run_starts(ordered)
     inverse[order] = cumulative_sum(starts) - 1
     return order, ordered, starts, inverse.reshape(x.shape)
 
@@ -115,7 +115,8 @@ def _sorted(x: Tensor) -> Tensor:
     return flat[_order(flat)] if x.dtype.kind == "c" else sort(flat)
 
 
-def _starts(ordered: Tensor) -> Tensor:
+def _run_starts(ordered: Tensor) -> Tensor:
+    """Return a mask of the first element of each run of equal ones."""
     starts = ones(ordered.shape, dtypes.bool_, device=ordered.device)
     starts[1:] = ordered[1:] != ordered[:-1]
     return starts

@@ -46,7 +46,9 @@ def reshape(x: TensorLike, /, shape: int | Sequence[int], *, copy: bool | None =
             x._array.reshape(sizes, copy=False)
         except ValueError:
             if copy is False:
-                raise ValueError(f"reshape: this layout cannot become {sizes} without a copy") from None
+                raise ValueError(
+                    f"reshape: this layout cannot become {sizes} without a copy; pass copy=None"
+                ) from None
             copy = True
     return apply(_RESHAPE, x.copy() if copy else x, shape=sizes)
 
@@ -107,11 +109,11 @@ def transpose(x: TensorLike, /, axes: Sequence[int] | None = None) -> Tensor:
     (4, 3, 2)
     """
     x = as_tensor(x, "transpose")
-    return apply(_PERMUTE, x, axes=_reversed(x._array.ndim)) if axes is None else permute_dims(x, axes)
+    return apply(_PERMUTE, x, axes=_reversed_axes(x._array.ndim)) if axes is None else permute_dims(x, axes)
 
 
 @functools.cache
-def _reversed(ndim: int) -> Shape:
+def _reversed_axes(ndim: int) -> Shape:
     return tuple(range(ndim)[::-1])
 
 
@@ -138,7 +140,9 @@ def moveaxis(x: TensorLike, source: int | Sequence[int], destination: int | Sequ
     x = as_tensor(x, "moveaxis")
     sources, places = (shapes.as_ordered_axes(axes, x.ndim, "moveaxis") for axes in (source, destination))
     if len(sources) != len(places):
-        raise ValueError(f"moveaxis: {source} and {destination} must name equally many axes")
+        raise ValueError(
+            f"moveaxis: source {source} and destination {destination} must name equally many axes"
+        )
     order = [axis for axis in range(x.ndim) if axis not in sources]
     for place, axis in sorted(zip(places, sources, strict=True)):
         order.insert(place, axis)
@@ -204,13 +208,13 @@ def broadcast_to(x: TensorLike, /, shape: int | Sequence[int]) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _reversing(ndim: int, axes: Shape) -> tuple[Any, ...]:
+def _flip_key(ndim: int, axes: Shape) -> tuple[Any, ...]:
     return (*(slice(None, None, -1 if k in axes else 1) for k in range(ndim)), ...)
 
 
 _FLIP = Primitive(
     "flip",
-    lambda _, x, *, axes: x[_reversing(x.ndim, axes)],
+    lambda _, x, *, axes: x[_flip_key(x.ndim, axes)],
     lambda g, axes: flip(g, axes),
     one_to_one=True,
 )
@@ -319,6 +323,12 @@ def require_ndim(x: TensorLike, least: int, op: str) -> Tensor:
     return x
 
 
+def flatten_if_no_axis(x: TensorLike, axis: int | None, op: str) -> tuple[Tensor, int]:
+    """Return `x` and the checked `axis`, or if that is None, the flattened `x` and 0."""
+    x = as_tensor(x, op)
+    return (x.reshape(-1), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim, op))
+
+
 def sliced(x: Tensor, axis: int, start: int | None, stop: int | None) -> Tensor:
-    """`x[start:stop]` along `axis`, which is counted from the front."""
+    """Return `x[start:stop]` along `axis`, which is counted from the front."""
     return x[*[slice(None)] * axis, start:stop]

@@ -1,7 +1,7 @@
 """Every in-place write goes through here: setitem, `out=` and the in-place operators.
 
-A write is first checked in full (`_check_write`), then announced to the storage, which deals with the values
-that were saved from it, and then made. If gradients are involved, `history` records it.
+A write is first checked in full (`_check_write`), then announced to the storage, which notifies the values
+that were saved from it, and then made. If gradients are involved, `history.py` records it.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
-    """`x[key] = value`, for any key and in any mode."""
+    """Implement `x[key] = value`, for any key and in any mode."""
     selected = Selected(x, key, "setitem")
     target, axis = selected.view, selected.axis
     source = as_tensor(value, "setitem", x.device, x.dtype)
@@ -38,7 +38,7 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
         dtypes.require_real(source.dtype, f"setitem into {x.dtype}")
     recorded = _check_write(target, [source], "setitem")
     if not selected.picks:
-        _assign(target, _fitted(source, target.shape), recorded)
+        _assign(target, _fit_source(source, target.shape), recorded)
         return
     if tracing() is not None and (mask := _fixed_mask(selected, source)) is not None:
         _assign(target, where(mask, source.astype(x.dtype, copy=False), target), recorded)
@@ -50,7 +50,7 @@ def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
         _write(target, lambda: kernels.mask.fill(target._array, flags, fill), whole=False)
         return
     picks = selected.indices()
-    source = _fitted(source, indexing.gathered_shape(target.shape, axis, [pick.shape for pick in picks]))
+    source = _fit_source(source, indexing.gathered_shape(target.shape, axis, [pick.shape for pick in picks]))
     scatter(target, axis, picks, source, recorded)
 
 
@@ -149,15 +149,15 @@ def announce(targets: Sequence[Tensor], op: str) -> None:
 
 
 def replace(targets: Sequence[Tensor], sources: Sequence[Tensor], op: str) -> None:
-    """Give each target the values of its source. If one may not be written, none is."""
-    admitted = [_check_write(target, [source], op) for target, source in zip(targets, sources, strict=True)]
-    for target, source, recorded in zip(targets, sources, admitted, strict=True):
+    """Give each target the values of its source. If any write would be refused, none is made."""
+    flags = [_check_write(target, [source], op) for target, source in zip(targets, sources, strict=True)]
+    for target, source, recorded in zip(targets, sources, flags, strict=True):
         _assign(target, source, recorded or _is_recorded(target, [source], op))
 
 
 def _check_fit(shape: tuple[int, ...], dtype: DType, out: Tensor, op: str) -> None:
     if not dtypes.same_kind(dtype, out.dtype):
-        raise TypeError(f"{op}: cannot store a result of {dtype} in {out.dtype}")
+        raise TypeError(f"{op}: cannot store a result of {dtype} in {out.dtype}; convert with astype")
     if not shapes.broadcasts_to(shape, out.shape):
         raise ValueError(f"{op}: cannot store a result of shape {shape} in {out.shape}")
 
@@ -203,7 +203,7 @@ def _write(
         base._node, base._version = node, storage.version
 
 
-def _fitted(source: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _fit_source(source: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Check that `source` broadcasts to `shape`, after dropping any extra leading axes of size 1."""
     extra = max(0, source.ndim - len(shape))
     if source.shape[:extra] != (1,) * extra or not shapes.broadcasts_to(source.shape[extra:], shape):

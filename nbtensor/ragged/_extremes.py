@@ -12,7 +12,7 @@ from nbtensor._ops.selection import where
 from nbtensor._ops.sort import TopK, is_largest
 from nbtensor._ops.views import broadcast_to
 from nbtensor._tensor import Tensor
-from nbtensor.ragged._arguments import checked
+from nbtensor.ragged._arguments import rows_and_segments
 from nbtensor.ragged._segments import Segments
 
 
@@ -23,7 +23,7 @@ def segment_max(
     ids: TensorLike | None = None,
     num_segments: int | None = None,
 ) -> Tensor:
-    """Return the maximum of each column of each segment, or NaN. Ties share the gradient evenly.
+    """Return the maximum of each column of each segment. NaN propagates, and ties share the gradient evenly.
 
     An empty segment gives the least value of the type.
 
@@ -32,7 +32,7 @@ def segment_max(
     >>> nbt.ragged.segment_max([1.0, 2.0, 3.0], [2, 0, 1])
     Tensor([  2., -inf,   3.])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_max")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_max")
     return segments.extreme(x, True)
 
 
@@ -43,7 +43,7 @@ def segment_min(
     ids: TensorLike | None = None,
     num_segments: int | None = None,
 ) -> Tensor:
-    """Return the minimum of each column of each segment, or NaN. Ties share the gradient evenly.
+    """Return the minimum of each column of each segment. NaN propagates, and ties share the gradient evenly.
 
     An empty segment gives the greatest value of the type.
 
@@ -52,7 +52,7 @@ def segment_min(
     >>> nbt.ragged.segment_min([1.0, 2.0, 3.0], ids=[2, 0, 2])
     Tensor([ 2., inf,  1.])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_min")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_min")
     return segments.extreme(x, False)
 
 
@@ -73,7 +73,7 @@ def segment_argmax(
     >>> nbt.ragged.segment_argmax([1.0, 2.0, 3.0], [2, 0, 1])
     Tensor([ 1, -1,  0])
     """
-    return _first_extreme(*checked(x, lengths, ids, num_segments, "segment_argmax"), True)
+    return _first_extreme(*rows_and_segments(x, lengths, ids, num_segments, "segment_argmax"), True)
 
 
 def segment_argmin(
@@ -93,7 +93,7 @@ def segment_argmin(
     >>> nbt.ragged.segment_argmin([3.0, 2.0, 1.0], ids=[2, 0, 2])
     Tensor([ 1, -1,  2])
     """
-    return _first_extreme(*checked(x, lengths, ids, num_segments, "segment_argmin"), False)
+    return _first_extreme(*rows_and_segments(x, lengths, ids, num_segments, "segment_argmin"), False)
 
 
 def segment_top_k(
@@ -119,13 +119,13 @@ def segment_top_k(
     op = "segment_top_k"
     k, largest = shapes.as_int(k, "k", op), is_largest(mode, op)
     if k < 0:
-        raise ValueError(f"{op}: k cannot be negative, and is {k}")
-    x, segments = checked(x, lengths, ids, num_segments, op)
+        raise ValueError(f"{op}: k cannot be negative, got {k}")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, op)
     rows = segments.by_ids().top_k(x.detach(), k, largest)
-    padding, found = as_tensor(extreme_identity(x.dtype, largest), op, x.device, x.dtype), rows >= 0
+    padding, is_filled = as_tensor(extreme_identity(x.dtype, largest), op, x.device, x.dtype), rows >= 0
     picked = gather_along(x[None], rows, 1) if len(x) else broadcast_to(padding, rows.shape)
     starts = segments.starts(rows.ndim) if isinstance(segments, Segments) else 0
-    return TopK(where(found, picked, padding), where(found, rows - starts, -1))
+    return TopK(where(is_filled, picked, padding), where(is_filled, rows - starts, -1))
 
 
 def _first_extreme(x: Tensor, segments: Grouping, largest: bool) -> Tensor:

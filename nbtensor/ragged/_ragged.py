@@ -55,7 +55,9 @@ class Ragged:
         given = list(sequences)
         parts = as_tensors(given, "from_list")
         if any(not part.ndim for part in parts):
-            raise ValueError("from_list: each sequence needs an axis, and one is a lone number")
+            raise ValueError(
+                "from_list: each sequence needs an axis, but one is a single number; put it in a list"
+            )
         typed = [x for x, value in zip(parts, given, strict=True) if len(x) or hasattr(value, "dtype")]
         if len({part.shape[1:] for part in typed}) > 1:
             raise ValueError(f"from_list: the rows differ in shape: {sorted({x.shape[1:] for x in typed})}")
@@ -69,7 +71,7 @@ class Ragged:
         if x.ndim < 2 or len(counts) != len(x) or counts.max(initial=0) > x.shape[1]:
             raise ValueError(
                 f"from_padded: {len(counts)} lengths of up to {counts.max(initial=0)} do not fit shape "
-                f"{x.shape}"
+                f"{x.shape}, which must be (batch, length, ...)"
             )
         return cls(x[np.arange(x.shape[1]) < counts[:, None]], counts)
 
@@ -83,7 +85,9 @@ class Ragged:
         longest = int(counts.max(initial=0))
         length = longest if length is None else shapes.as_int(length, "length", "to_padded")
         if length < longest:
-            raise ValueError(f"to_padded: a length of {length} would cut a sequence of {longest}")
+            raise ValueError(
+                f"to_padded: a length of {length} would cut a sequence of {longest}; give at least that"
+            )
         out = full((len(counts), length, *x.shape[1:]), fill, x.dtype, device=x.device)
         out[np.arange(length) < counts[:, None]] = x
         return out
@@ -105,12 +109,12 @@ class Ragged:
             return self._data[operator.index(starts) : operator.index(starts + counts)]
         if counts.ndim > 1:
             raise IndexError("a Ragged takes an integer, a slice, or a vector of integers or bools")
-        return Ragged(
-            self._data[np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())], counts
-        )
+        new_starts = counts.cumsum() - counts
+        rows = np.repeat(starts - new_starts, counts) + np.arange(counts.sum())
+        return Ragged(self._data[rows], counts)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError("a Ragged is no array; use its data and lengths, or to_padded()")
+        raise TypeError("a Ragged cannot become an array; use its data and lengths, or to_padded()")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._data, self._segments.lengths)

@@ -11,7 +11,7 @@ from nbtensor._ops.groups import Grouping, means
 from nbtensor._ops.moments import either_correction
 from nbtensor._ops.selection import where
 from nbtensor._tensor import Tensor
-from nbtensor.ragged._arguments import checked
+from nbtensor.ragged._arguments import rows_and_segments
 
 
 def segment_sum(
@@ -24,7 +24,8 @@ def segment_sum(
     """Return the sum of the rows of each segment. An empty one gives 0.
 
     The segments are the first `lengths[0]` rows, the next `lengths[1]`, and so on. Or else `ids` has the
-    segment of each row, in any order, from 0 up to `num_segments`. By default that fits the greatest id.
+    segment of each row, in any order, from 0 to ``num_segments - 1``. By default the last segment is that of
+    the greatest id.
 
     Examples
     --------
@@ -33,7 +34,7 @@ def segment_sum(
     >>> nbt.ragged.segment_sum([1, 2, 3], ids=[2, 0, 2], num_segments=4)
     Tensor([2, 0, 4, 0])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_sum")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_sum")
     return segments.total(x)
 
 
@@ -44,14 +45,14 @@ def segment_mean(
     ids: TensorLike | None = None,
     num_segments: int | None = None,
 ) -> Tensor:
-    """Return the mean of the rows of each segment. An empty one gives 0, so it pools to nothing.
+    """Return the mean of the rows of each segment. An empty one gives 0, rather than NaN.
 
     Examples
     --------
     >>> nbt.ragged.segment_mean([1, 2, 3], [2, 0, 1])
     Tensor([1.5, 0. , 3. ])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_mean")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_mean")
     return means(x, segments).astype(dtypes.averaged(x.dtype), copy=False)
 
 
@@ -71,7 +72,7 @@ def segment_var(
     >>> nbt.ragged.segment_var([1, 5, 3], ids=[0, 1, 0], correction=1)
     Tensor([ 2., nan])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_var")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_var")
     variances = _variances(x, segments, either_correction(correction, ddof, "segment_var"))
     return variances.astype(dtypes.averaged(x.dtype), copy=False)
 
@@ -92,7 +93,7 @@ def segment_std(
     >>> nbt.ragged.segment_std([1, 5, 3], ids=[0, 1, 0])
     Tensor([1., 0.])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_std")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_std")
     variances = _variances(x, segments, either_correction(correction, ddof, "segment_std"))
     roots = where(variances == 0, 0, sqrt(where(variances == 0, 1, variances)))
     return roots.astype(dtypes.averaged(x.dtype), copy=False)
@@ -112,7 +113,7 @@ def segment_softmax(
     >>> nbt.ragged.segment_softmax([1000.0, 1000.0, 3.0], [2, 0, 1])
     Tensor([0.5, 0.5, 1. ])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_softmax")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_softmax")
     dtype, x = _widened(x)
     exponentials = exp(x - segments.spread(segments.extreme(x.detach(), True)))
     return (exponentials / segments.spread(segments.total(exponentials))).astype(dtype, copy=False)
@@ -132,7 +133,7 @@ def segment_logsumexp(
     >>> nbt.ragged.segment_logsumexp([1000.0, 1000.0, 3.0], [2, 0, 1])
     Tensor([1000.69314718,          -inf,    3.        ])
     """
-    x, segments = checked(x, lengths, ids, num_segments, "segment_logsumexp")
+    x, segments = rows_and_segments(x, lengths, ids, num_segments, "segment_logsumexp")
     dtype, x = _widened(x)
     maxima = segments.extreme(x.detach(), True)
     shifts = where(isfinite(maxima), maxima, 0)

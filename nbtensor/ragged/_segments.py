@@ -29,7 +29,9 @@ def checked_lengths(lengths: Any, op: str) -> Array:
         raise ValueError(f"{op}: lengths must be a vector, not of shape {given.shape}")
     counts = given.astype(int64)
     if counts.min(initial=0) < 0:
-        raise ValueError(f"{op}: lengths cannot be negative, and number {counts.argmin()} is {counts.min()}")
+        raise ValueError(
+            f"{op}: lengths cannot be negative, but lengths[{counts.argmin()}] is {counts.min()}"
+        )
     return counts
 
 
@@ -39,7 +41,7 @@ class Segments:
     def __init__(self, lengths: Any, x: Tensor, op: str) -> None:
         self.lengths, self.device = checked_lengths(lengths, op), x.device
         if not x.ndim:
-            raise ValueError(f"{op}: needs rows, so at least one axis")
+            raise ValueError(f"{op}: the data needs at least one axis, for its rows, but is 0-d")
         self.bounds = np.concatenate([[0], self.lengths.cumsum()])
         if self.bounds[-1] != len(x) or self.lengths.max(initial=0) > len(x):
             raise ValueError(
@@ -78,9 +80,9 @@ class Segments:
         return wrap(targets.placed(array, self.device), self.device)
 
 
-def _folded(kernels: Any, x: Array, *, segments: Segments, fold: Fold) -> Array:
+def _fold_forward(kernels: Any, x: Array, *, segments: Segments, fold: Fold) -> Array:
     """Reduce each run. Long runs are cut into pieces whose totals are then reduced, to balance the load."""
-    shape, dtype = _folded_shape(x, segments=segments, fold=fold)
+    shape, dtype = _fold_shape(x, segments=segments, fold=fold)
     accumulator, bounds = fold.terms.dtype, segments.bounds
     if 0 in shape:
         return targets.empty(shape, dtype, x.device)
@@ -96,17 +98,17 @@ def _folded(kernels: Any, x: Array, *, segments: Segments, fold: Fold) -> Array:
     return kernels.segments.fold_runs(fold, rows, bounds).reshape(shape)
 
 
-def _folded_shape(x: Array, *, segments: Segments, fold: Fold) -> tuple[Any, DType]:
+def _fold_shape(x: Array, *, segments: Segments, fold: Fold) -> tuple[Any, DType]:
     assert fold.finish is not None
     return (len(segments.lengths), *x.shape[1:]), fold.finish.dtype
 
 
-_SUM = Primitive("segment_sum", _folded, lambda g, segments: segments.spread(g), shape=_folded_shape)
+_SUM = Primitive("segment_sum", _fold_forward, lambda g, segments: segments.spread(g), shape=_fold_shape)
 _EXTREME = Primitive(
     "segment_extreme",
-    _folded,
+    _fold_forward,
     lambda g, x, out, segments: extreme_rule(g, x, out, segments),
-    shape=_folded_shape,
+    shape=_fold_shape,
 )
 _SPREAD = Primitive(
     "segment_spread",

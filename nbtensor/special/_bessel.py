@@ -15,7 +15,7 @@ from nbtensor._ops.chain import chain
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import compiled, from_scipy, refused
+from nbtensor._ops.special import real_op, scipy_op, unimplemented_rule
 from nbtensor._tensor import Tensor
 
 SERIES_RADIUS = 0.1  # within this, five terms of the series of `j1(x) / x` are exact to rounding
@@ -28,21 +28,23 @@ def _series(x: Tensor, square_sign: int) -> Tensor:
 
 
 def _over_x(value: Tensor, x: Tensor, series: Tensor) -> Tensor:
+    """Return `value / x`, or near 0, where its derivatives would cancel, its `series`."""
     return where(abs(x) < SERIES_RADIUS, series, value / x)
 
 
 @functools.cache
 def _expansion(kind: int, derivative: int) -> Elementwise:
     """Return the op (order, x) for a derivative of `kve` (`kind` 1) or `ive` (`kind` -1) at large x."""
-    return compiled(
+    return real_op(
         "bessel_expansion",
         f"bessel_expansion(x, y, {kind}, {derivative})",
-        _refused_order_rule("kve" if kind > 0 else "ive"),
+        _order_rule("kve" if kind > 0 else "ive"),
         lambda g, x, y: chain(g, _expansion(kind, derivative + 1)(x, y)),
     )
 
 
 def _is_far(v: Any, x: Tensor) -> Tensor:
+    """Return where `x` is large enough for Hankel's asymptotic expansion of order `v`."""
     return x > bessel.HANKEL_START + 0.5 * v * v
 
 
@@ -60,11 +62,11 @@ def _neighbours(function: Callable[..., Tensor], v: Tensor, x: Tensor, sign: int
     return (function(v - 1, x) + sign * function(v + 1, x)) * 0.5
 
 
-def _refused_order_rule(name: str) -> Rule:
-    return refused(f"{name}: there is no derivative by the order; detach() it")
+def _order_rule(name: str) -> Rule:
+    return unimplemented_rule(f"{name}: there is no derivative with respect to the order v; detach() it")
 
 
-_J0 = from_scipy("j0", lambda g, x: -chain(g, j1(x)))
+_J0 = scipy_op("j0", lambda g, x: -chain(g, j1(x)))
 
 
 def j0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -78,7 +80,7 @@ def j0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _J0.unary(x, out)
 
 
-_J1 = from_scipy("j1", lambda g, x, out: chain(g, j0(x) - _over_x(out, x, _series(x, -1))))
+_J1 = scipy_op("j1", lambda g, x, out: chain(g, j0(x) - _over_x(out, x, _series(x, -1))))
 
 
 def j1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -92,7 +94,7 @@ def j1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _J1.unary(x, out)
 
 
-_Y0 = from_scipy("y0", lambda g, x: -chain(g, y1(x)))
+_Y0 = scipy_op("y0", lambda g, x: -chain(g, y1(x)))
 
 
 def y0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -106,7 +108,7 @@ def y0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _Y0.unary(x, out)
 
 
-_Y1 = from_scipy("y1", lambda g, x, out: chain(g, y0(x) - out / x))
+_Y1 = scipy_op("y1", lambda g, x, out: chain(g, y0(x) - out / x))
 
 
 def y1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -120,7 +122,7 @@ def y1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _Y1.unary(x, out)
 
 
-_I0 = compiled("i0", "bessel_i(x, 0)", lambda g, x: chain(g, i1(x)))
+_I0 = real_op("i0", "bessel_i(x, 0)", lambda g, x: chain(g, i1(x)))
 
 
 def i0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -134,7 +136,7 @@ def i0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _I0.unary(x, out)
 
 
-_I1 = compiled("i1", "bessel_i(x, 1)", lambda g, x, out: chain(g, i0(x) - _over_x(out, x, _series(x, 1))))
+_I1 = real_op("i1", "bessel_i(x, 1)", lambda g, x, out: chain(g, i0(x) - _over_x(out, x, _series(x, 1))))
 
 
 def i1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -152,7 +154,7 @@ def _i0e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return chain(g, sign(x) * _scaled_derivative(-1, 0.0, abs(x), i1e(abs(x)) - out))
 
 
-_I0E = compiled("i0e", "scaled_bessel_i(x, 0)", _i0e_rule)
+_I0E = real_op("i0e", "scaled_bessel_i(x, 0)", _i0e_rule)
 
 
 def i0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -171,7 +173,7 @@ def _i1e_rule(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return chain(g, _scaled_derivative(-1, 1.0, abs(x), i0e(x) - quotient - abs(out)))
 
 
-_I1E = compiled("i1e", "scaled_bessel_i(x, 1)", _i1e_rule)
+_I1E = real_op("i1e", "scaled_bessel_i(x, 1)", _i1e_rule)
 
 
 def i1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -185,7 +187,7 @@ def i1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _I1E.unary(x, out)
 
 
-_K0 = compiled("k0", "bessel_k(x, 0)", lambda g, x: -chain(g, k1(x)))
+_K0 = real_op("k0", "bessel_k(x, 0)", lambda g, x: -chain(g, k1(x)))
 
 
 def k0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -199,7 +201,7 @@ def k0(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _K0.unary(x, out)
 
 
-_K1 = compiled("k1", "bessel_k(x, 1)", lambda g, x, out: -chain(g, k0(x) + out / x))
+_K1 = real_op("k1", "bessel_k(x, 1)", lambda g, x, out: -chain(g, k0(x) + out / x))
 
 
 def k1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -213,7 +215,7 @@ def k1(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _K1.unary(x, out)
 
 
-_K0E = compiled(
+_K0E = real_op(
     "k0e",
     "scaled_bessel_k(x, 0)",
     lambda g, x, out: chain(g, _scaled_derivative(1, 0.0, x, out - k1e(x))),
@@ -231,7 +233,7 @@ def k0e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _K0E.unary(x, out)
 
 
-_K1E = compiled(
+_K1E = real_op(
     "k1e",
     "scaled_bessel_k(x, 1)",
     lambda g, x, out: chain(g, _scaled_derivative(1, 1.0, x, out * (1 - 1 / x) - k0e(x))),
@@ -249,7 +251,7 @@ def k1e(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _K1E.unary(x, out)
 
 
-_JV = from_scipy("jv", _refused_order_rule("jv"), lambda g, x, y: chain(g, _neighbours(jv, x, y, -1)))
+_JV = scipy_op("jv", _order_rule("jv"), lambda g, x, y: chain(g, _neighbours(jv, x, y, -1)))
 
 
 def jv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -263,7 +265,7 @@ def jv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _JV.binary(v, z, out)
 
 
-_YV = from_scipy("yv", _refused_order_rule("yv"), lambda g, x, y: chain(g, _neighbours(yv, x, y, -1)))
+_YV = scipy_op("yv", _order_rule("yv"), lambda g, x, y: chain(g, _neighbours(yv, x, y, -1)))
 
 
 def yv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -277,7 +279,7 @@ def yv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _YV.binary(v, z, out)
 
 
-_IV = from_scipy("iv", _refused_order_rule("iv"), lambda g, x, y: chain(g, _neighbours(iv, x, y, 1)))
+_IV = scipy_op("iv", _order_rule("iv"), lambda g, x, y: chain(g, _neighbours(iv, x, y, 1)))
 
 
 def iv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -297,7 +299,7 @@ def _ive_rule(g: Tensor, x: Tensor, y: Tensor, out: Tensor) -> Tensor:
     return chain(g, where(_is_far(x, abs(y)), mirror * _expansion(-1, 1)(x, abs(y)), difference))
 
 
-_IVE = from_scipy("ive", _refused_order_rule("ive"), _ive_rule)
+_IVE = scipy_op("ive", _order_rule("ive"), _ive_rule)
 
 
 def ive(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -311,7 +313,7 @@ def ive(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor
     return _IVE.binary(v, z, out)
 
 
-_KV = from_scipy("kv", _refused_order_rule("kv"), lambda g, x, y: chain(g, -_neighbours(kv, x, y, 1)))
+_KV = scipy_op("kv", _order_rule("kv"), lambda g, x, y: chain(g, -_neighbours(kv, x, y, 1)))
 
 
 def kv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -325,9 +327,9 @@ def kv(v: TensorLike, z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _KV.binary(v, z, out)
 
 
-_KVE = from_scipy(
+_KVE = scipy_op(
     "kve",
-    _refused_order_rule("kve"),
+    _order_rule("kve"),
     lambda g, x, y, out: chain(g, _scaled_derivative(1, x, y, out - _neighbours(kve, x, y, 1))),
 )
 

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-import nbtensor as nbt
 from nbtensor._base import dtypes
 from nbtensor._core.state import TensorLike, as_tensor, device_of
 from nbtensor._kernels.scalar.program import Shortcut
 from nbtensor._ops.chain import chain
+from nbtensor._ops.data_types import result_type
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import compiled, digamma, digamma_derivative, from_scipy, refused
+from nbtensor._ops.special import digamma, digamma_derivative, real_op, scipy_op, unimplemented_rule
 from nbtensor._tensor import Tensor
 
 HIGHEST_COMPILED_ORDER = 20  # of polygamma: each order has its own kernel, whose work is quadratic in it
 
-_GAMMA = compiled(
+_GAMMA = real_op(
     "gamma",
     "gamma(x)",
     lambda g, x, out: chain(g, out * digamma(x)),
@@ -37,7 +37,7 @@ def gamma(z: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 # digamma(x + y) - digamma(x), without the cancellation where x is far larger than y.
-digamma_rise: Elementwise = compiled(
+digamma_rise: Elementwise = real_op(
     "digamma_rise",
     "digamma_rise(x, y)",
     lambda g, x, y: chain(g, digamma_derivative(1)(x + y) - digamma_derivative(1)(x)),
@@ -49,7 +49,7 @@ digamma_rise: Elementwise = compiled(
         required=True,
     ),
 )
-_BETALN = compiled(
+_BETALN = real_op(
     "betaln",
     "log_beta(x, y)",
     lambda g, x, y: -chain(g, digamma_rise(x, y)),
@@ -70,7 +70,7 @@ def betaln(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Ten
     return _BETALN.binary(a, b, out)
 
 
-_BETA = compiled(
+_BETA = real_op(
     "beta",
     "beta(x, y)",
     lambda g, x, y, out: -chain(g, out * digamma_rise(x, y)),
@@ -91,9 +91,9 @@ def beta(a: TensorLike, b: TensorLike, /, *, out: Tensor | None = None) -> Tenso
     return _BETA.binary(a, b, out)
 
 
-_BY_ORDER = refused("polygamma: there is no derivative by the order; detach() it")
-_zeta: Elementwise = from_scipy(
-    "polygamma", _BY_ORDER, lambda g, x, y: -chain(g, x * _zeta(x + 1, y)), ufunc="_zeta"
+_order_rule = unimplemented_rule("polygamma: there is no derivative with respect to the order n; detach() it")
+_zeta: Elementwise = scipy_op(
+    "polygamma", _order_rule, lambda g, x, y: -chain(g, x * _zeta(x + 1, y)), ufunc="_zeta"
 )
 
 
@@ -111,10 +111,10 @@ def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
         return digamma_derivative(int(n)).unary(x) if n else digamma(x)
     device = device_of((n, x))
     x, n = as_tensor(x, "polygamma", device), as_tensor(n, "polygamma", device)
-    dtypes.require_real(nbt.result_type(n, x), "polygamma")
+    dtypes.require_real(result_type(n, x), "polygamma")
     zeta_order = n.astype(dtypes.float64) + 1
     wide = x.astype(dtypes.float64, copy=False)
-    found = where(
+    result = where(
         zeta_order == 1, digamma(wide), (-1.0) ** zeta_order * gamma(zeta_order) * _zeta(zeta_order, wide)
     )
-    return found.astype(dtypes.floating(x.dtype), copy=False)
+    return result.astype(dtypes.floating(x.dtype), copy=False)

@@ -7,13 +7,15 @@ from nbtensor._core.state import TensorLike
 from nbtensor._ops.chain import chain, chain_over
 from nbtensor._ops.exponential import log, log1p
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import compiled, digamma, from_scipy, refused
+from nbtensor._ops.special import digamma, real_op, scipy_op, unimplemented_rule
 from nbtensor._tensor import Tensor
 from nbtensor.special._gamma import digamma_rise
 
 
 def _third_order(name: str) -> list[Rule]:
-    return [refused(f"{name}: derivatives by a shape go only to second order")] * 3
+    return [
+        unimplemented_rule(f"{name}: derivatives with respect to a shape parameter go only to second order")
+    ] * 3
 
 
 def _gamma_score(a: Tensor, x: Tensor, density: Tensor) -> Tensor:
@@ -21,27 +23,27 @@ def _gamma_score(a: Tensor, x: Tensor, density: Tensor) -> Tensor:
     return chain(density, log(x) - digamma(a))
 
 
-_gamma_density = compiled(
+_gamma_density = real_op(
     "gamma_density",
     "gamma_density(x, y)",
     lambda g, x, y, out: chain(g, _gamma_score(x, y, out)),
     lambda g, x, y, out: chain(g, out * (chain_over(x - 1, y) - 1)),
     wide=True,
 )
-_gamma_curvature = compiled(
+_gamma_curvature = real_op(
     "gammainc_curvature",
     "gamma_shape_slope(x, y, 2)",
     *_third_order("gammainc"),
     wide=True,
 )
-_gamma_slope = compiled(
+_gamma_slope = real_op(
     "gammainc_slope",
     "gamma_shape_slope(x, y, 1)",
     lambda g, x, y: chain(g, _gamma_curvature(x, y)),
     lambda g, x, y: chain(g, _gamma_score(x, y, _gamma_density(x, y))),
     wide=True,
 )
-_GAMMAINC = from_scipy(
+_GAMMAINC = scipy_op(
     "gammainc", lambda g, x, y: chain(g, _gamma_slope(x, y)), lambda g, x, y: chain(g, _gamma_density(x, y))
 )
 
@@ -57,7 +59,7 @@ def gammainc(a: TensorLike, x: TensorLike, /, *, out: Tensor | None = None) -> T
     return _GAMMAINC.binary(a, x, out)
 
 
-_GAMMAINCC = from_scipy(
+_GAMMAINCC = scipy_op(
     "gammaincc",
     lambda g, x, y: -chain(g, _gamma_slope(x, y)),
     lambda g, x, y: -chain(g, _gamma_density(x, y)),
@@ -80,7 +82,7 @@ def _beta_score(a: Tensor, b: Tensor, logarithm: Tensor, density: Tensor) -> Ten
     return chain(density, logarithm + digamma_rise(a, b))
 
 
-_beta_density = compiled(
+_beta_density = real_op(
     "beta_density",
     "beta_density(x, y, z)",
     lambda g, x, y, z, out: chain(g, _beta_score(x, y, log(z), out)),
@@ -96,13 +98,13 @@ def _beta_slope_by_x(g: Tensor, x: Tensor, y: Tensor, z: Tensor, w: Tensor) -> T
 
 
 # The last operand counts the derivatives with respect to b, so that one kernel serves both shapes.
-_beta_curvature = compiled(
+_beta_curvature = real_op(
     "betainc_curvature",
     "beta_shape_slope(x, y, z, w, 2)",
     *_third_order("betainc"),
     wide=True,
 )
-_beta_slope = compiled(
+_beta_slope = real_op(
     "betainc_slope",
     "beta_shape_slope(x, y, z, w, 1)",
     lambda g, x, y, z, w: chain(g, _beta_curvature(x, y, z, w)),
@@ -110,7 +112,7 @@ _beta_slope = compiled(
     _beta_slope_by_x,
     wide=True,
 )
-_BETAINC = from_scipy(
+_BETAINC = scipy_op(
     "betainc",
     lambda g, x, y, z: chain(g, _beta_slope(x, y, z, 0.0)),
     lambda g, x, y, z: chain(g, _beta_slope(x, y, z, 1.0)),

@@ -5,17 +5,21 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import nbtensor as nbt
 from nbtensor._base import dtypes
 from nbtensor._base.shapes import Axes
 from nbtensor._core.state import TensorLike, as_tensor, device_of
+from nbtensor._ops import softmax as ops
+from nbtensor._ops.arithmetic import sign
 from nbtensor._ops.chain import chain, chain_over
+from nbtensor._ops.comparison import isfinite, not_equal
+from nbtensor._ops.creation import zeros
+from nbtensor._ops.data_types import result_type
 from nbtensor._ops.exponential import exp, log, log1p, sigmoid
 from nbtensor._ops.selection import where
-from nbtensor._ops.special import compiled
+from nbtensor._ops.special import real_op
 from nbtensor._tensor import Tensor
 
-_LOGIT = compiled(
+_LOGIT = real_op(
     "logit",
     # Near 0.5 the quotient is close to 1, and its logarithm would lose digits.
     "select(x < like(x, 0.25), log(x / (like(x, 1) - x)), log1p(fma(x, 2, -1) / (like(x, 1) - x)))",
@@ -34,7 +38,7 @@ def logit(p: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOGIT.unary(p, out)
 
 
-_LOG_EXPIT = compiled("log_expit", "-logaddexp(-x, like(x, 0))", lambda g, x: chain(g, sigmoid(-x)))
+_LOG_EXPIT = real_op("log_expit", "-logaddexp(-x, like(x, 0))", lambda g, x: chain(g, sigmoid(-x)))
 
 
 def log_expit(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -48,7 +52,7 @@ def log_expit(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOG_EXPIT.unary(x, out)
 
 
-_XLOGY = compiled(
+_XLOGY = real_op(
     "xlogy",
     "select(y == y, chain(x, log(y)), y)",
     lambda g, y: chain(g, log(y)),
@@ -67,7 +71,7 @@ def xlogy(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Tens
     return _XLOGY.binary(x, y, out)
 
 
-_XLOG1PY = compiled(
+_XLOG1PY = real_op(
     "xlog1py",
     "select(y == y, chain(x, log1p(y)), y)",
     lambda g, y: chain(g, log1p(y)),
@@ -86,7 +90,7 @@ def xlog1py(x: TensorLike, y: TensorLike, /, *, out: Tensor | None = None) -> Te
     return _XLOG1PY.binary(x, y, out)
 
 
-_ENTR = compiled(
+_ENTR = real_op(
     "entr",
     "select(x < like(x, 0), like(x, -math.inf), chain(-x, log(x)))",
     lambda g, x: chain(g, -1 - log(x)),
@@ -113,7 +117,7 @@ def softmax(x: TensorLike, axis: Axes = None) -> Tensor:
     Tensor([[0.5],
             [0.5]])
     """
-    return nbt.softmax(x, axis)
+    return ops.softmax(x, axis)
 
 
 def log_softmax(x: TensorLike, axis: Axes = None) -> Tensor:
@@ -125,7 +129,7 @@ def log_softmax(x: TensorLike, axis: Axes = None) -> Tensor:
     Tensor([[    0.],
             [-1000.]])
     """
-    return nbt.log_softmax(x, axis)
+    return ops.log_softmax(x, axis)
 
 
 def logsumexp(
@@ -146,16 +150,18 @@ def logsumexp(
     Tensor(1000.)
     """
     if b is None and not return_sign:
-        return nbt.logsumexp(a, axis, keepdims=keepdims)
+        return ops.logsumexp(a, axis, keepdims=keepdims)
     a = as_tensor(a, "logsumexp", device_of((a, b)))
     b = 1 if b is None else b
     weights = b if isinstance(b, int | float) else as_tensor(b, "logsumexp", a.device)
-    dtype = dtypes.floating(nbt.result_type(a, weights))
+    dtype = dtypes.floating(result_type(a, weights))
     dtypes.require_real(dtype, "logsumexp")
     a = a.astype(dtypes.computed(dtype), copy=False)
-    counted = where(nbt.not_equal(weights, nbt.zeros((), a.dtype, device=a.device)), a.detach(), -math.inf)
-    shift = nbt.logsumexp(counted, axis, keepdims=True)  # unlike a maximum, defined on an empty axis
-    shift = where(nbt.isfinite(shift), shift, 0)
+    counted = where(not_equal(weights, zeros((), a.dtype, device=a.device)), a.detach(), -math.inf)
+    shift = ops.logsumexp(counted, axis, keepdims=True)  # unlike a maximum, defined on an empty axis
+    shift = where(isfinite(shift), shift, 0)
     total = chain(weights, exp(a - shift)).sum(axis, keepdims=keepdims)
-    found = (log(abs(total) if return_sign else total) + shift.reshape(total.shape)).astype(dtype, copy=False)
-    return (found, nbt.sign(total.detach()).astype(dtype, copy=False)) if return_sign else found
+    result = (log(abs(total) if return_sign else total) + shift.reshape(total.shape)).astype(
+        dtype, copy=False
+    )
+    return (result, sign(total.detach()).astype(dtype, copy=False)) if return_sign else result

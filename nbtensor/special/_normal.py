@@ -8,13 +8,13 @@ from nbtensor._core.state import TensorLike
 from nbtensor._ops.chain import chain, chain_either, chain_over
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.exponential import exp
-from nbtensor._ops.special import compiled
+from nbtensor._ops.special import real_op
 from nbtensor._tensor import Tensor
 
-_density: Elementwise = compiled(
+_density: Elementwise = real_op(
     "normal_density", "normal_density(x)", lambda g, x, out: -chain(g, chain_either(out, x))
 )
-_NDTR = compiled("ndtr", "normal_cdf(x)", lambda g, x: chain(g, _density(x)))
+_NDTR = real_op("ndtr", "normal_cdf(x)", lambda g, x: chain(g, _density(x)))
 
 
 def ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -28,17 +28,18 @@ def ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _NDTR.unary(x, out)
 
 
-_mean_gap: Elementwise = compiled(
+# The inverse Mills ratio is the density over `ndtr`, and the mean gap is `x` plus that ratio.
+_mean_gap: Elementwise = real_op(
     "normal_mean_gap",
     "normal_mean_gap(x)",
     lambda g, x, out: chain(g, 1 - chain_either(_inverse_mills(x), out)),
 )
-_inverse_mills: Elementwise = compiled(
+_inverse_mills: Elementwise = real_op(
     "inverse_mills",
     "log_normal_cdf_slope(x)",
     lambda g, x, out: -chain(g, chain(out, _mean_gap(x))),
 )
-_LOG_NDTR = compiled("log_ndtr", "log_normal_cdf(x)", lambda g, x: chain(g, _inverse_mills(x)))
+_LOG_NDTR = real_op("log_ndtr", "log_normal_cdf(x)", lambda g, x: chain(g, _inverse_mills(x)))
 
 
 def log_ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -52,7 +53,7 @@ def log_ndtr(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _LOG_NDTR.unary(x, out)
 
 
-_NDTRI = compiled("ndtri", "normal_quantile(x)", lambda g, out: chain_over(g, _density(out)))
+_NDTRI = real_op("ndtri", "normal_quantile(x)", lambda g, out: chain_over(g, _density(out)))
 
 
 def ndtri(p: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -70,7 +71,7 @@ def _inverse_slope(out: Tensor) -> Tensor:
     return exp(out * out) * (math.sqrt(math.pi) / 2)
 
 
-_ERFINV = compiled("erfinv", "erfinv(x)", lambda g, out: chain(g, _inverse_slope(out)))
+_ERFINV = real_op("erfinv", "erfinv(x)", lambda g, out: chain(g, _inverse_slope(out)))
 
 
 def erfinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -84,7 +85,7 @@ def erfinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
     return _ERFINV.unary(y, out)
 
 
-_ERFCINV = compiled("erfcinv", "erfcinv(x)", lambda g, out: -chain(g, _inverse_slope(out)))
+_ERFCINV = real_op("erfcinv", "erfcinv(x)", lambda g, out: -chain(g, _inverse_slope(out)))
 
 
 def erfcinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
@@ -99,13 +100,13 @@ def erfcinv(y: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
 
 
 # The recurrence among the derivatives cancels for large x, so it gives only the third and later ones.
-_curvature: Elementwise = compiled(
+_curvature: Elementwise = real_op(
     "erfcx_curvature",
     "erfcx_curvature(x)",
     lambda g, x, out: chain(g, 2 * x * out + 4 * _slope(x)),
 )
-_slope: Elementwise = compiled("erfcx_slope", "erfcx_slope(x)", lambda g, x: chain(g, _curvature(x)))
-_ERFCX = compiled("erfcx", "erfcx(x)", lambda g, x: chain(g, _slope(x)))
+_slope: Elementwise = real_op("erfcx_slope", "erfcx_slope(x)", lambda g, x: chain(g, _curvature(x)))
+_ERFCX = real_op("erfcx", "erfcx(x)", lambda g, x: chain(g, _slope(x)))
 
 
 def erfcx(x: TensorLike, /, *, out: Tensor | None = None) -> Tensor:
