@@ -82,7 +82,7 @@ def isin(x: TensorLike, candidates: TensorLike, /, *, invert: bool = False) -> T
     """
     given, (x, candidates) = as_tensors((x, candidates), "isin"), _comparable(x, candidates, "isin")
     if x.dtype.kind == "f" and all(t.dtype.kind in "iu" for t in given):  # a signed dtype with uint64
-        x, candidates = given
+        x, candidates = (t.astype(dtypes.summed(t.dtype), copy=False) for t in given)
         candidates = candidates[(candidates >= 0) & (candidates < 2**63)].astype(x.dtype)
     device = common_device([x, candidates], "isin")
     if not candidates.size:

@@ -226,6 +226,7 @@ def test_interpolation_keeps_flat_stretches_flat_and_takes_infinite_ends():
 
 def test_membership_is_exact_between_signed_and_unsigned():
     assert_same(nbt.isin([2**62 + 1, -1, 2**62], np.uint64([2**62, 2**64 - 1])), [False, False, True])
+    assert_same(nbt.isin(np.int8([44, -1, 7]), np.uint64([300, 255, 7])), [False, False, True])
 
 
 def test_einsum_of_halves_does_not_overflow_on_the_way():
