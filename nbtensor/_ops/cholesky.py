@@ -87,7 +87,7 @@ def cho_solve(c_and_lower: tuple[TensorLike, bool], b: TensorLike, /) -> Tensor:
     Tensor([1., 1.])
     """
     if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2 or np.ndim(c_and_lower[1]):
-        raise TypeError("cho_solve: the first argument must be the pair (c, lower) that cho_factor returns")
+        raise TypeError("cho_solve: the first argument must be a pair (c, lower), as cho_factor returns")
     system = System.of(c_and_lower[0], b, "cho_solve")
     check_nonsingular(system.a, "cho_solve")
     factor = system.a if c_and_lower[1] else adjoint(system.a)

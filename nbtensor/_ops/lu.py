@@ -102,7 +102,7 @@ def lu_solve(lu_and_piv: tuple[TensorLike, TensorLike], b: TensorLike, /, trans:
     Tensor([1., 2.])
     """
     if not isinstance(lu_and_piv, tuple | list) or len(lu_and_piv) != 2:
-        raise TypeError("lu_solve: the first argument must be the pair (lu, pivots) that lu_factor returns")
+        raise TypeError("lu_solve: the first argument must be a pair (lu, pivots), as lu_factor returns")
     system = System.of(lu_and_piv[0], b, "lu_solve")
     transposes, conjugates = trans_of(trans, "lu_solve")
     lu, pivots = system.a, as_tensor(lu_and_piv[1], "lu_solve", system.a.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
 
@@ -277,9 +277,13 @@ def _extremum(name: str, largest: bool) -> Reduction:
 
 
 def _position(name: str, largest: bool) -> Reduction:
-    return Reduction(
-        name, Definition(lambda x: folded(position_of_number(x.dtype, largest), x)), compares=True
-    )
+    definition = Definition(lambda x: folded(position_of_number(x.dtype, largest), x))
+
+    def lowering(trace: Any, x: Tensor, axes: Shape) -> Tensor | None:
+        """Leave a large tensor to the eager kernel, which takes one pass where the graph may take two."""
+        return None if trace.is_large(x) else definition.lower(trace, [x], axes)
+
+    return Reduction(name, definition, compares=True, lowering=lowering)
 
 
 def _checked_position(

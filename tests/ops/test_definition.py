@@ -96,3 +96,11 @@ def test_a_reduction_with_an_identity_skips_what_a_traced_mask_leaves_out():
     x = nbt.Tensor([[1.0, np.nan], [-5.0, 9.0], [3.0, 2.0]])
     for traced, eager in zip(nbt.fuse(statistics, strict=True)(x), statistics(x), strict=True):
         assert_close(traced, eager.numpy())
+
+
+def test_nanargmax_of_a_large_batch_searches_several_axes():
+    values = np.random.default_rng(0).normal(size=(300, 3, 400)).transpose(1, 2, 0)
+    values[:, 0, 0] = np.nan
+    expected, find = np.nanargmax(values.reshape(3, -1), 1), nbt.fuse(nbt.vmap(nbt.nanargmax), strict=True)
+    for _ in range(2):
+        assert_same(find(nbt.asarray(values)), expected)

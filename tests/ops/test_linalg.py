@@ -129,7 +129,7 @@ def test_bad_pivots_raise(pivots, error):
 
 @pytest.mark.parametrize("solve", [linalg.cho_solve, linalg.lu_solve])
 def test_a_factor_without_its_pair_raises(solve):
-    with pytest.raises(TypeError, match=f"{solve.__name__}: needs a pair"):
+    with pytest.raises(TypeError, match=f"{solve.__name__}: .* must be a pair"):
         solve(nbt.eye(2), [1, 2])
 
 

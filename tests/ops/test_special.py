@@ -251,7 +251,9 @@ def test_slopes_at_the_edges(function, point, slopes):
 @pytest.mark.parametrize("name", ["jv", "yv", "iv", "ive", "kv", "kve", "polygamma"])
 def test_a_derivative_by_the_order_raises(name):
     v = tracked([1.0, 2.0])
-    with pytest.raises(NotImplementedError, match=f"{name}: there is no derivative by the order"):
+    with pytest.raises(
+        NotImplementedError, match=f"{name}: there is no derivative with respect to the order"
+    ):
         getattr(special, name)(v, 3.0).sum().backward()
     with pytest.raises(NotImplementedError, match="by the order"):
         nbt.jvp(lambda v: getattr(special, name)(v, 3.0), (v,), (v,))
