@@ -255,7 +255,7 @@ def test_a_derivative_by_the_order_raises(name):
         NotImplementedError, match=f"{name}: there is no derivative with respect to the order"
     ):
         getattr(special, name)(v, 3.0).sum().backward()
-    with pytest.raises(NotImplementedError, match="by the order"):
+    with pytest.raises(NotImplementedError, match="with respect to the order"):
         nbt.jvp(lambda v: getattr(special, name)(v, 3.0), (v,), (v,))
 
 
