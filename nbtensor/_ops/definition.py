@@ -24,9 +24,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nbtensor._base import dtypes
-from nbtensor._base.dtypes import Array, DType, float32, float64
+from nbtensor._base.dtypes import Array, DType, float32, float64, int64
 from nbtensor._base.shapes import Shape
-from nbtensor._core.state import as_tensor
+from nbtensor._core.state import as_tensor, wrap
 from nbtensor._kernels import cpu
 from nbtensor._kernels.scalar.fold import Fold, extreme_of, summing
 from nbtensor._kernels.scalar.program import Program, formula
@@ -67,17 +67,21 @@ def constant(value: float) -> Expr:
 
 
 def mapped(expression: str, *operands: Expr, dtype: DType = float64, working: DType | None = None) -> Expr:
-    """Return a scalar `expression` in x, y, z and w, which are the `operands`, cast to any `working`."""
+    """Return a scalar `expression` in x, y, z and w, which are the `operands`.
+
+    The operands are first cast to `working` if that is given, and the result is cast to `dtype`.
+    """
     return Expr(dtype, formula(expression, tuple(x.dtype for x in operands), dtype, working), operands)
 
 
 def converted(x: Expr, dtype: DType) -> Expr:
+    """Return `x` cast to `dtype`."""
     return x if x.dtype == dtype else mapped("x", x, dtype=dtype)
 
 
 def folded(fold: Fold, *operands: Expr, parameter: FoldParameter | None = None) -> Expr:
-    assert fold.finish is not None, "a fold that gives a position cannot be part of a definition"
-    return Expr(fold.finish.dtype, fold, operands, parameter)
+    """Return `fold` over each slice of `operands`. An "argmax" fold must be the whole of its definition."""
+    return Expr(int64 if fold.finish is None else fold.finish.dtype, fold, operands, parameter)
 
 
 def sum_of(
@@ -99,8 +103,8 @@ def extremum_of(terms: Expr, largest: bool = True, finish: str | None = None) ->
 
 def unchecked_maximum_of(terms: Expr) -> Expr:
     """Return the maximum of float `terms`, which is unspecified if one is NaN. That is quicker on a GPU."""
-    plain = Fold(Program((terms.dtype,)), "max", formula("x", (terms.dtype, float64), terms.dtype))
-    return dataclasses.replace(extremum_of(terms), gpu_fold=plain)
+    float_maximum = Fold(Program((terms.dtype,)), "max", formula("x", (terms.dtype, float64), terms.dtype))
+    return dataclasses.replace(extremum_of(terms), gpu_fold=float_maximum)
 
 
 class Definition:
@@ -131,11 +135,11 @@ class Definition:
     def run_on_cpu(
         self, arrays: Sequence[Array], axes: Shape, out: Array | None = None, **options: Any
     ) -> Any:
-        """The fallback that a tuned CPU kernel is given, for the cases that it does not take itself."""
+        """Compute the result on the CPU. A tuned kernel calls this for the cases that it does not take."""
         return self.run(cpu, arrays, axes, out, **options)
 
     def cpu_reducer(self, dtype: DType, axes: Shape, **options: Any) -> Callable[[Array], Array]:
-        """Return `run_on_cpu` for one input, with the look-ups done: they cost a microsecond a call."""
+        """Return `run_on_cpu` for one input, with its look-ups done now, which saves a microsecond a call."""
         recipe, constants, parameters = self._compiled(True, dtype, **options)
         fold = recipe.stages[0].work
 
@@ -156,7 +160,9 @@ class Definition:
         traced = dict(zip(inputs, tensors, strict=True))
         for x in _in_dependency_order(result):
             operands = [traced[operand] for operand in x.operands]
-            if isinstance(x.work, Fold):
+            if isinstance(x.work, Fold) and x.work.combine == "argmax":
+                traced[x] = _lower_argmax(trace, trace.evaluate(x.work.terms, operands), axes)
+            elif isinstance(x.work, Fold):
                 traced[x] = trace.fold(x.work, operands, axes, x.parameter(count) if x.parameter else 0.0)
             elif isinstance(x.work, Program):
                 traced[x] = trace.evaluate(x.work, operands)
@@ -172,8 +178,26 @@ class Definition:
         return _as_recipe(*self._expressions(*input_dtypes, **options), for_cpu)
 
 
+def _lower_argmax(trace: Any, keys: Tensor, axes: Shape) -> Tensor:
+    """Find the first greatest of the integer `keys` by maxima, since a graph has no fold that gives an index.
+
+    A key of up to 32 bits is packed into one integer with its index. A longer one takes a second pass.
+    """
+    slice_shape = tuple(n if k in axes else 1 for k, n in enumerate(keys.shape))
+    indices = wrap(trace.iota(slice_shape, keys.device), keys.device)
+    if keys.dtype.itemsize <= 4 and indices.size < 1 << 32:
+        packed = formula("(x << 32) + (4294967295 - y)", (keys.dtype, int64), int64, int64)
+        unpacked = formula("~x & 4294967295", (int64, float64), int64)
+        return trace.fold(Fold(packed, "max", unpacked), [keys, indices], axes)
+    greatest = Fold(Program((keys.dtype,)), "max", formula("x", (keys.dtype, float64), keys.dtype))
+    best = trace.fold(greatest, [keys], axes)
+    negated = formula(f"select(x == y, -z, {-(1 << 62)})", (keys.dtype, keys.dtype, int64), int64)
+    first = Fold(negated, "max", formula("-x", (int64, float64), int64))
+    return trace.fold(first, [keys, best, indices], axes)
+
+
 class _BoundRecipe(NamedTuple):
-    """A recipe, and the values that are no part of its kernels' code."""
+    """A recipe, and the values that are passed to its kernels at run time."""
 
     recipe: Recipe
     constants: list[Array]  # the operands that follow the inputs
@@ -188,10 +212,10 @@ def _parameter_values(parameters: list[FoldParameter | None], shape: Shape, axes
 
 
 def _in_dependency_order(results: Expr | tuple[Expr, ...]) -> list[Expr]:
-    found: dict[Expr, None] = {}
+    ordered: dict[Expr, None] = {}
     for x in results if isinstance(results, tuple) else (results,):
-        found |= dict.fromkeys([*_in_dependency_order(x.operands), x])
-    return list(found)
+        ordered |= dict.fromkeys([*_in_dependency_order(x.operands), x])
+    return list(ordered)
 
 
 def _as_recipe(inputs: list[Expr], result: Expr | tuple[Expr, ...], for_cpu: bool) -> _BoundRecipe:
@@ -205,8 +229,8 @@ def _as_recipe(inputs: list[Expr], result: Expr | tuple[Expr, ...], for_cpu: boo
         work = x.work if for_cpu or x.gpu_fold is None else x.gpu_fold
         assert isinstance(work, Fold | Program)
         if isinstance(work, Program):
-            return Stage(*_inlined(work, x.operands, numbers))
-        terms, operands = _inlined(work.terms, x.operands, numbers)
+            return Stage(*_inline(work, x.operands, numbers))
+        terms, operands = _inline(work.terms, x.operands, numbers)
         return Stage(work._replace(terms=terms), operands)
 
     stages = tuple(map(stage_of, staged))
@@ -219,10 +243,13 @@ def _as_recipe(inputs: list[Expr], result: Expr | tuple[Expr, ...], for_cpu: boo
     return _BoundRecipe(recipe, [np.array(x.work) for x in constants], [x.parameter for x in staged])
 
 
-def _inlined(
+def _inline(
     program: Program, operands: tuple[Expr, ...], numbers: dict[Expr, int]
 ) -> tuple[Program, tuple[int, ...]]:
-    """Return `program` as one that reads only numbered operands, and their numbers. An input comes first."""
+    """Inline the elementwise `operands` into `program`, so that it reads only expressions in `numbers`.
+
+    Return the new program, and the numbers of its operands in ascending order, so an input comes first.
+    """
 
     def stored_among(expressions: tuple[Expr, ...]) -> set[Expr]:
         return {y for x in expressions for y in ({x} if x in numbers else stored_among(x.operands))}
@@ -242,8 +269,8 @@ def _inlined(
         return own[-1]
 
     emit(program, operands)
-    # A final cast to float64 becomes the dtype of the step before it. The GPU's online softmax knows its
-    # terms in that form.
+    # A final cast to float64 becomes the dtype of the step before it. The GPU's online softmax matches its
+    # terms only in that form.
     if len(steps) > 1:
         before, last = steps[-2:]
         is_cast = last.expression == "x" and last.registers == (len(stored) + len(steps) - 2,)
