@@ -1,4 +1,4 @@
-"""NumPy-backed tensors on parallel Numba kernels, with autograd."""
+"""Tensors over NumPy's memory, with autograd, compiled kernels, and a compiler for whole programs."""
 
 # To export a name, import it as `name as name`. Type checkers need that form, and `__all__` is derived.
 

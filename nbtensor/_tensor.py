@@ -234,7 +234,7 @@ class Tensor(TensorState):
         """Return `nbtensor.reshape` of this tensor. Sizes may be given one by one. "F" is column-major."""
         if order == "C":
             return views.reshape(self, _unpacked(shape), copy=copy)
-        return layout.reshaped(self, _unpacked(shape), order, copy)
+        return layout.reshape_in_order(self, _unpacked(shape), order, copy)
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         """Return a view with the axes in this order, or by default in reverse."""
@@ -242,12 +242,12 @@ class Tensor(TensorState):
 
     def flatten(self, order: Order = "C") -> Tensor:
         """Return a copy with one axis."""
-        x = layout.arranged(self, order, "flatten")
+        x = layout.permute_to_order(self, order, "flatten")
         return x.reshape(-1).copy() if x._array.flags.c_contiguous else x.reshape(-1, copy=True)
 
     def ravel(self, order: Order = "C") -> Tensor:
         """Return the elements along one axis, as a view if possible."""
-        return views.reshape(layout.arranged(self, order, "ravel"), -1)
+        return views.reshape(layout.permute_to_order(self, order, "ravel"), -1)
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
         """Return `to(device)`, under the Array API standard's name."""

@@ -138,10 +138,13 @@ def test_gradients_are_summed_over_shards_that_are_read_once(client, tmp_path):
         (lambda: distributed.top_k([VALUES], 97, 0), "together have 96"),
         (lambda: distributed.top_k([], 1), "list of shards"),
         (lambda: distributed.nearest(nbt.ones(32, requires_grad=True), [VALUES], 1), "detach"),
-        (lambda: distributed.nearest(nbt.ones(3), [VALUES], 1), "needs queries"),
+        (
+            lambda: distributed.nearest(nbt.ones(3), [VALUES], 1),
+            "the queries and the corpus must have shapes",
+        ),
         (lambda: distributed.quantize([VALUES, TIED], "int8"), "finite"),
         (lambda: distributed.quantize([VALUES, TIED], "int8", None), "finite"),
-        (lambda: distributed.quantize([VALUES, VALUES.T], "int8"), "only in their rows"),
+        (lambda: distributed.quantize([VALUES, VALUES.T], "int8"), "only in their number of rows"),
         (lambda: distributed.quantize([VALUES, VALUES], "int8", 0, 7), "whole block"),
     ],
 )

@@ -105,7 +105,7 @@ def test_bad_arguments_are_refused():
         (ValueError, "9 values", lambda: a.with_data(np.ones(8))),
         (TypeError, "needs a sparse matrix", lambda: sparse.asarray(np.eye(2))),
         (ValueError, "two axes", lambda: sparse.asarray(scipy.sparse.coo_array([1.0, 0.0]))),
-        (ValueError, "indptr one of 3", lambda: sparse.csr_array(arrays, (2, 2))),
+        (ValueError, "indptr a vector of length 3", lambda: sparse.csr_array(arrays, (2, 2))),
         (ValueError, "no room", lambda: sparse.csr_array(([1.0], [0], [0]), (0, 2))),
         (ValueError, "index 2 is out of bounds", lambda: sparse.csr_array(([1.0], [2], [0, 1]), (1, 2))),
         (TypeError, "integers", lambda: sparse.csr_array(([1.0], [0.0], [0, 1]), (1, 2))),

@@ -35,7 +35,7 @@ def scaled_tail(t: mp.mpf) -> mp.mpf:
 
 
 def mapped_tail(start: float, shift: float, function: Curve) -> Curve:
-    """Return `function` on [start, inf) as a function on [-1, 1), in the variable of `floats.mapped`."""
+    """Return `function` on [start, inf) as a function on [-1, 1), in `floats.tail_variable`."""
     return lambda t: function(2 * (start + shift) / (1 - t) - shift)
 
 
@@ -81,7 +81,7 @@ def bessel_fits(n: int) -> list[tuple[str, str, Curve, tuple[float, float], tupl
         ),
         (
             f"I{n}_FAR",
-            f"i{n}e(x) * sqrt(x), in mapped(x, 8, 0)",
+            f"i{n}e(x) * sqrt(x), in tail_variable(x, 8, 0)",
             mapped_tail(8, 0, lambda x: mp.besseli(n, x) * mp.exp(-x) * sqrt(x)),
             (-1, 1),
             (5, 22),
@@ -95,7 +95,7 @@ def bessel_fits(n: int) -> list[tuple[str, str, Curve, tuple[float, float], tupl
         ),
         (
             f"K{n}_FAR",
-            f"k{n}e(x) * sqrt(x), in mapped(x, 1, 1)",
+            f"k{n}e(x) * sqrt(x), in tail_variable(x, 1, 1)",
             mapped_tail(1, 1, lambda x: mp.besselk(n, x) * mp.exp(x) * sqrt(x)),
             (-1, 1),
             (9, 21),
@@ -140,7 +140,7 @@ FITS = [
     *(
         (
             f"ERFCX{n}",
-            f"(f(x) * (x + 1)**{n + 1} - f(0)) * (x + 4) / x for f = {name}, in mapped(x, 0, 4)",
+            f"(f(x) * (x + 1)**{n + 1} - f(0)) * (x + 4) / x for f = {name}, in tail_variable(x, 0, 4)",
             erfcx_remainder(n),
             (-1, 1),
             (11 + n, 23 + 2 * n),
@@ -158,7 +158,7 @@ FITS = [
     ("GAMMA", "(1 / gamma(1 + r) - 1) / r", lambda r: (mp.rgamma(1 + r) - 1) / r, (-0.5, 0.5), (7, 15)),
     (
         "STIRLING",
-        "x * (lgamma(x) - Stirling's formula), in mapped(x, 1, 0.5)",
+        "x * (lgamma(x) - Stirling's formula), in tail_variable(x, 1, 0.5)",
         mapped_tail(1, 0.5, stirling_remainder),
         (-1, 1),
         (5, 17),
@@ -172,7 +172,7 @@ FITS = [
     ),
     (
         "DIGAMMA_FAR",
-        "x * (log(x) - digamma(x)), in mapped(x, 2, 1)",
+        "x * (log(x) - digamma(x)), in tail_variable(x, 2, 1)",
         mapped_tail(2, 1, lambda x: x * (mp.log(x) - mp.digamma(x))),
         (-1, 1),
         (6, 14),

@@ -12,7 +12,10 @@ from nbtensor._base.critical_sections import imported
 REMOVED: dict[str, dict[str, tuple[str, ...]]] = {
     "_backward": {"_reverse.backward": ("backward", "gradient", "register_hook")},
     "_fusion": {},
-    "_fusion.explanation": {"_compile.commands": ("Step",), "_compile.explanation": ("Explanation", "explain")},
+    "_fusion.explanation": {
+        "_compile.commands": ("Step",),
+        "_compile.explanation": ("Explanation", "explain"),
+    },
     "_fusion.replay": {"_compile.fuse": ("Fused", "fuse")},
     "_fusion.scalar_function": {"_frontend.scalar_function": ("elementwise", "ScalarFunction")},
     "_nearest": {"quant._nearest": ("Nearest", "nearest")},

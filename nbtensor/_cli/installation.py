@@ -96,7 +96,7 @@ def _version(package: str) -> str | None:
 def _cache() -> str:
     try:
         folder, sizes = disk_cache.directory(), [status.st_size for _, status in disk_cache.files()]
-    except disk_cache.TROUBLE as error:
+    except disk_cache.CACHE_ERRORS as error:
         return f"none ({error}); set NBTENSOR_CACHE_DIR"
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     remark = "" if existing.is_dir() and os.access(existing, os.W_OK) else ", not writable"

@@ -27,8 +27,8 @@ from nbtensor._compile.statements import Statements
 from nbtensor._graph.symbols import Kind, Loop, Symbol, base_of, loop_of
 from nbtensor._kernels.scalar.nest import Launch, Memory, is_transcendental
 from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
-from nbtensor._kernels.scalar.nest_writer import merged
-from nbtensor._kernels.scalar.program import ScalarStep, in_memory, loaded, spelled, stored
+from nbtensor._kernels.scalar.nest_writer import combine_source
+from nbtensor._kernels.scalar.program import ScalarStep, in_memory, loaded, step_source, stored
 from nbtensor._runtime import executor
 
 MAX_ELEMENTS = 64  # in an unrolled value; enough for the terms of a product of 4 by 4 matrices
@@ -250,12 +250,12 @@ class _ScalarLoopWriter:
             raise Unsuited
         combine, axes = x.detail
         rows = np.moveaxis(inputs[0], axes, range(len(axes))).reshape(-1, *x.shape)
-        join = functools.partial(_each, lambda a, b: self.code.value(merged(combine, x.dtype, a, b)))
+        join = functools.partial(_each, lambda a, b: self.code.value(combine_source(combine, x.dtype, a, b)))
         return functools.reduce(join, [rows[k, ...] for k in range(len(rows))])
 
     def _step(self, step: ScalarStep, operands: Sequence[str], kinds: Sequence[DType]) -> str:
         if is_cuda(self.device) or not is_for_numpy(step):
-            return self.code.value(spelled(step, [*zip(operands, kinds, strict=True)], False)[0])
+            return self.code.value(step_source(step, [*zip(operands, kinds, strict=True)], False)[0])
         lines, result = through_numpy(step, operands, 1, f"call{len(self.code)}", self._word)
         for line in lines:
             self.code.effect(line)
@@ -297,7 +297,7 @@ class _ScalarLoopWriter:
         for place, value in zip(places.flat, values.flat, strict=True):
             if adds:
                 old = self._load(base, place) if out is base else out.flat[place]
-                value = self.code.value(merged("add", x.dtype, old, value))
+                value = self.code.value(combine_source("add", x.dtype, old, value))
             if out is base:
                 self.code.effect(f"{base.pointer}[{place}] = {stored(x.dtype, value)}")
             else:

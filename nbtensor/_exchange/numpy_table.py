@@ -17,7 +17,7 @@ from nbtensor._exchange import numpy_writers
 from nbtensor._exchange.numpy_dispatch import needs_our_ops
 from nbtensor._ops import formulas, polynomials, rearrangement
 from nbtensor._ops.elementwise import RECORDS
-from nbtensor._ops.layout import arranged
+from nbtensor._ops.layout import permute_to_order
 
 # The module that gathers all the ops is above this one, and is complete before any tensor reaches NumPy.
 nbt: Any = importlib.import_module("nbtensor")
@@ -116,7 +116,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     np.linalg.tensorinv: _if_needed(formulas.tensorinv),
     np.linalg.tensorsolve: _if_needed(formulas.tensorsolve),
     np.ndim: lambda a: a.ndim,
-    np.ravel: lambda a, order="C": nbt.ravel(arranged(a, order, "ravel")),
+    np.ravel: lambda a, order="C": nbt.ravel(permute_to_order(a, order, "ravel")),
     np.reshape: lambda a, /, shape, order="C", *, copy=None: a.reshape(shape, order=order, copy=copy),
     np.shape: lambda a: a.shape,
     np.size: lambda a: a.size,

@@ -16,7 +16,7 @@ from nbtensor._core.tracing import tracing
 from nbtensor._ops import nan_reduction, reducing, reduction, selection
 from nbtensor._ops.creation import full
 from nbtensor._ops.cumulative import cumprod, cumsum
-from nbtensor._ops.index import Selected
+from nbtensor._ops.index import ParsedKey
 from nbtensor._ops.join import concat, stack
 from nbtensor._ops.masking import as_initial, as_mask, masked
 from nbtensor._ops.reducing import store_if_out
@@ -247,7 +247,7 @@ def _indexed_operands(
     x: Tensor, key: Any, operands: tuple[TensorLike, ...], op: str
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     """Return a view of `x`, index vectors for its leading axes, and `operands` with a row for each index."""
-    selected = Selected(x, key, op)
+    selected = ParsedKey(x, key, op)
     view, axis, picks = selected.view, selected.axis, selected.indices()
     shape = indexing.gathered_shape(view.shape, axis, [pick.shape for pick in picks])
     if not picks:  # a basic index selects the whole view once

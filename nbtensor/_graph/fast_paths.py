@@ -29,7 +29,7 @@ def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
     _, watching, recording = current_mode()
     items = key if type(key) is tuple else (key,)
     if not BASIC.issuperset(map(type, items)):
-        return None if watching else selections.selected(trace, x, key)
+        return None if watching else selections.try_select(trace, x, key)
     if watching or (stand_in := _untracked_stand_in(trace, x)) is None:
         return None
     try:
@@ -45,7 +45,7 @@ def getitem(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
 def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
     """Trace `x[key] = value`, for a basic key and a tensor of the same dtype, or for a deferred selection."""
     if type(value) is Selection:
-        return selections.assigned(trace, x, key, value)
+        return selections.try_assign(trace, x, key, value)
     items = key if type(key) is tuple else (key,)
     if not (isinstance(value, TensorState) and BASIC.issuperset(map(type, items))):
         return False
@@ -71,7 +71,7 @@ def setitem(trace: TraceState, x: Tensor, key: Any, value: Any) -> bool:
 def elementwise(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
     """Trace `op` on tensors and Python numbers, if its loop for their dtypes has been resolved before."""
     if trace.selections and Selection in map(type, (*values, out)):
-        return selections.mapped(trace, op, values, out)
+        return selections.try_map(trace, op, values, out)
     kinds: list[Any] = []
     arrays: list[Any] = []
     device = None

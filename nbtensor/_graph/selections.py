@@ -88,7 +88,7 @@ class Selection(Tensor):
         return trace and trace.adopt(self)
 
 
-def selected(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
+def try_select(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
     """Return `x[key]` deferred, or None if it cannot be.
 
     A constant mask is not deferred, since selecting at once leaves less to compute.
@@ -102,7 +102,7 @@ def selected(trace: TraceState, x: Tensor, key: Any) -> Tensor | None:
     return Selection(trace, whole, Mask(symbol, trace.tensor_for(symbol), user_location()))
 
 
-def assigned(trace: TraceState, x: Tensor, key: Any, value: Selection) -> bool:
+def try_assign(trace: TraceState, x: Tensor, key: Any, value: Selection) -> bool:
     """Trace `x[key] = value` as a `where`, if `key` has the mask that made `value`.
 
     Returns whether it did.
@@ -134,7 +134,7 @@ def _split(trace: TraceState, x: Tensor, key: Any) -> tuple[Tensor, Symbol] | No
         return None
 
 
-def mapped(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
+def try_map(trace: TraceState, op: Elementwise, values: Sequence[Any], out: Any) -> Tensor | None:
     """Apply `op` to selections without picking their elements, or return None.
 
     Every operand must be a selection by the same mask, or be the same for all the selected elements.
@@ -168,7 +168,7 @@ def _is_same_for_all(x: Any, ndim: int) -> bool:
     return type(x) in WEAK or (isinstance(x, np.ndarray | np.generic) and x.ndim < ndim)
 
 
-def reduced(
+def try_reduce(
     trace: TraceState,
     op: Reduction,
     x: Tensor,

@@ -45,7 +45,7 @@ class Trace(TraceState):
     getitem = fast_paths.getitem
     setitem = fast_paths.setitem
     elementwise = fast_paths.elementwise
-    reduced = selections.reduced
+    reduced = selections.try_reduce
 
     def apply(self, primitive: Primitive, given: Sequence[Tensor], options: dict[str, Any]) -> Any:
         """Trace `primitive`, and record its autograd node as an eager op would.

@@ -35,7 +35,7 @@ def is_clear(flag: Any) -> bool:
     if not isinstance(flag, DeviceArray):
         return not flag.item()
     if isinstance(flag.gpu, Recorder):
-        flag.gpu.steps.append(flag.gpu.located(flag)[0])
+        flag.gpu.steps.append(flag.gpu.locate(flag)[0])
         return True
     flag.gpu.read(flag.address, value := np.empty((), flag.dtype))
     return not value
@@ -96,7 +96,7 @@ class Recorder(abc.ABC):
     ) -> dict[Memory, Memory]:
         """Call `function`, and map each memory that holds a result to the one where that result belongs."""
         arrays = [
-            self.over(memory, (), dtype).restrided(
+            self.array_over(memory, (), dtype).restrided(
                 window.shape, [n * dtype.itemsize for n in window.strides], window.offset * dtype.itemsize
             )
             for memory, window, dtype in operands
@@ -108,25 +108,25 @@ class Recorder(abc.ABC):
             if (array.shape, array.dtype) != (shape, dtype):
                 self.refuse()
             if array.size:
-                actual, offset = self.located(array)
+                actual, offset = self.locate(array)
                 fills_memory = not offset and actual.nbytes == array.nbytes and array.c_contiguous
                 if actual in destinations or actual.constant is not None or not fills_memory:
-                    actual = self.located(self._copy(array))[0]
+                    actual = self.locate(self._copy(array))[0]
                 destinations[actual] = memory
         return destinations
 
-    def over(self, memory: Memory, shape: Shape, dtype: DType) -> DeviceArray:
+    def array_over(self, memory: Memory, shape: Shape, dtype: DType) -> DeviceArray:
         """Return a contiguous placeholder array over `memory`."""
         if memory not in self._memories:
             self._memories.append(memory)
         return self._array(self.first_address + self._memories.index(memory) * SPACING, shape, dtype)
 
-    def located(self, x: Any) -> tuple[Memory, int]:
+    def locate(self, x: Any) -> tuple[Memory, int]:
         """Return the memory that a placeholder array points into, and its offset in bytes."""
-        memory, offset = self.pair(x.address) if getattr(x, "gpu", None) is self else (None, 0)
+        memory, offset = self.split_address(x.address) if getattr(x, "gpu", None) is self else (None, 0)
         return (memory, offset) if isinstance(memory, Memory) else self.refuse()
 
-    def pair(self, word: int) -> tuple[Any, int]:
+    def split_address(self, word: int) -> tuple[Any, int]:
         """Split a fake address into a memory and an offset.
 
         Any other integer is an offset from `ZERO_SLOT`.

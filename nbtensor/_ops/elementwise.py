@@ -192,7 +192,7 @@ class Elementwise:
         )
 
 
-def evaluated(program: Program, *operands: Tensor) -> Tensor:
+def evaluate_program(program: Program, *operands: Tensor) -> Tensor:
     """Run a scalar program over broadcast operands, and record no gradient."""
     if (trace := tracing_with(*operands)) is not None:
         return trace.evaluate(program, operands)

@@ -107,7 +107,7 @@ def divmod(x: TensorLike, y: TensorLike, /) -> tuple[Tensor, Tensor]:
 
 _FRACTION = Elementwise(
     "modf",
-    "math.copysign(select(abs(x) == math.inf, like(x, 0), x - whole(x, 'trunc')), x)",
+    "math.copysign(select(abs(x) == math.inf, like(x, 0), x - round_integral(x, 'trunc')), x)",
     lambda x: np.modf(x)[0],
     lambda g: g,
     signature=real_floating,

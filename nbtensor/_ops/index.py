@@ -71,7 +71,7 @@ def _compress_rule(g: Tensor, mask: Tensor) -> Tensor:
 _COMPRESS = Primitive("getitem", lambda kernels, x, mask: kernels.mask.compress(x, mask), _compress_rule)
 
 
-class Selected:
+class ParsedKey:
     """A key, split into a basic `view` of the tensor and the advanced indices that remain.
 
     Those are `picks`: integer arrays or masks, for the axes of `view` from `axis` on.
@@ -151,12 +151,12 @@ def _is_one_pick(key: Tensor, x: Tensor) -> bool:
 
 def getitem(x: Tensor, key: Any, /) -> Tensor:
     """Implement `x[key]`, for any key and in any mode."""
-    selected = Selected(x, key, "getitem")
-    if not selected.picks:
-        return selected.view
-    if (mask := selected.whole_mask()) is not None and tracing() is None:
-        return apply(_COMPRESS, selected.view, mask)
-    return apply(GATHER, selected.view, *selected.indices(), axis=selected.axis)
+    parsed = ParsedKey(x, key, "getitem")
+    if not parsed.picks:
+        return parsed.view
+    if (mask := parsed.whole_mask()) is not None and tracing() is None:
+        return apply(_COMPRESS, parsed.view, mask)
+    return apply(GATHER, parsed.view, *parsed.indices(), axis=parsed.axis)
 
 
 _NONZERO = Primitive("nonzero", lambda kernels, mask: kernels.mask.positions(mask), results=...)

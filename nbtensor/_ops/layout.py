@@ -33,12 +33,12 @@ def is_dense(x: Tensor, axes: Shape) -> bool:
     return x._array.transpose(axes).flags.c_contiguous
 
 
-def arranged(x: Tensor, order: Order, op: str) -> Tensor:
+def permute_to_order(x: Tensor, order: Order, op: str) -> Tensor:
     """Return a view whose elements in C order are those of `x` in `order`."""
     return x if order == "C" else permute_dims(x, axes_in(x, order, op))
 
 
-def reshaped(x: Tensor, shape: int | Sequence[int], order: Order, copy: bool | None) -> Tensor:
+def reshape_in_order(x: Tensor, shape: int | Sequence[int], order: Order, copy: bool | None) -> Tensor:
     """Reshape `x`, reading and placing the elements in `order`."""
     if order == "K":
         raise ValueError("reshape: order must be 'C', 'F' or 'A', not 'K'")

@@ -24,7 +24,7 @@ def _rounding(name: str, ufunc: np.ufunc) -> Elementwise:
 
     return Elementwise(
         name,
-        {"f": f"whole(x, {ufunc.__name__!r})", "": "x"},
+        {"f": f"round_integral(x, {ufunc.__name__!r})", "": "x"},
         rounded,
         flat,
         signature=common,

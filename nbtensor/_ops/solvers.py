@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 # Above this many rows, `solve` saves its LU factors for the gradient. Below it, factorizing again costs less
 # than the extra ops would.
-REUSED = 256
+LU_REUSE_ROWS = 256
 
 _LEFT_TRANSPOSED, _RIGHT_TRANSPOSED = PRODUCTS["ki", "kj"], PRODUCTS["ik", "jk"]  # `x.mT @ y` and `x @ y.mT`
 
@@ -104,7 +104,7 @@ def solve(x: TensorLike, y: TensorLike, /) -> Tensor:
     """
     a, b, dtype = equations(x, y, "solve")
     if (
-        a._array.shape[-1] <= REUSED
+        a._array.shape[-1] <= LU_REUSE_ROWS
         or is_cuda(a.device)
         or not (is_recording() and (is_tracked(a) or is_tracked(b)))
     ):

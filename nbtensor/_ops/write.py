@@ -22,7 +22,7 @@ from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import lifted, tracing, tracing_with
 from nbtensor._ops.elementwise import Elementwise
 from nbtensor._ops.history import base_of, record_write, same_elements
-from nbtensor._ops.index import Selected
+from nbtensor._ops.index import ParsedKey
 from nbtensor._ops.selection import where
 
 if TYPE_CHECKING:
@@ -31,37 +31,37 @@ if TYPE_CHECKING:
 
 def setitem(x: Tensor, key: Any, value: TensorLike, /) -> None:
     """Implement `x[key] = value`, for any key and in any mode."""
-    selected = Selected(x, key, "setitem")
-    target, axis = selected.view, selected.axis
+    parsed = ParsedKey(x, key, "setitem")
+    target, axis = parsed.view, parsed.axis
     source = as_tensor(value, "setitem", x.device, x.dtype)
     if source.dtype.kind == "c" and x.dtype.kind not in "bc":
         dtypes.require_real(source.dtype, f"setitem into {x.dtype}")
     recorded = _check_write(target, [source], "setitem")
-    if not selected.picks:
+    if not parsed.picks:
         _assign(target, _fit_source(source, target.shape), recorded)
         return
-    if tracing() is not None and (mask := _fixed_mask(selected, source)) is not None:
+    if tracing() is not None and (mask := _fixed_mask(parsed, source)) is not None:
         _assign(target, where(mask, source.astype(x.dtype, copy=False), target), recorded)
         return
-    mask = selected.whole_mask()
+    mask = parsed.whole_mask()
     if mask is not None and not source.ndim and not recorded:
         kernels = kernels_for(x.device)
         fill, flags = kernels.elementwise.copy(source._array, x.dtype), _unaliased(mask, target, aligned=True)
         _write(target, lambda: kernels.mask.fill(target._array, flags, fill), whole=False)
         return
-    picks = selected.indices()
+    picks = parsed.indices()
     source = _fit_source(source, indexing.gathered_shape(target.shape, axis, [pick.shape for pick in picks]))
     scatter(target, axis, picks, source, recorded)
 
 
-def _fixed_mask(selected: Selected, source: Tensor) -> Tensor | None:
+def _fixed_mask(parsed: ParsedKey, source: Tensor) -> Tensor | None:
     """Return the only advanced index, ready to broadcast, if it is a mask and `where` can do the write.
 
     That needs `source` to be the same for every element that the mask picks. It keeps a trace's shapes fixed.
     """
-    mask, view = selected.picks[0], selected.view
-    rest = view.shape[selected.axis + mask.ndim :]
-    if len(selected.picks) > 1 or mask.dtype.kind != "b" or not mask.size:
+    mask, view = parsed.picks[0], parsed.view
+    rest = view.shape[parsed.axis + mask.ndim :]
+    if len(parsed.picks) > 1 or mask.dtype.kind != "b" or not mask.size:
         return None
     return mask[..., *[None] * len(rest)] if shapes.broadcasts_to(source.shape, rest) else None
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from nbtensor._runtime.jit import Pointer, Scalar, intrinsic
 
 NIBBLES = 32  # codes that are packed or unpacked at a time
-FILLED = 16  # float32 values in a cache line
+LINE_FLOATS = 16  # float32 values in a cache line
 
 
 @intrinsic
 def fill_line(to: Pointer, value: Scalar) -> None:
-    """Store `FILLED` copies of a float32."""
+    """Store `LINE_FLOATS` copies of a float32."""
 
 
 def top_place(j: int, bits: int) -> tuple[int, int]:

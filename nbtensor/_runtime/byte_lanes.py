@@ -81,5 +81,5 @@ def look_up_nibbles(table: Scalar, address: int, distance: int, high_first: bool
 
 
 @intrinsic
-def picked_lanes(a: Scalar, b: Scalar, lanes: tuple[int, ...]) -> Scalar:
+def shuffle_pair(a: Scalar, b: Scalar, lanes: tuple[int, ...]) -> Scalar:
     """Shuffle: select the given `lanes` from the concatenation of `a` and `b`."""

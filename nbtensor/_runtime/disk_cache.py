@@ -28,7 +28,7 @@ COMPILED_SOURCES = ("_base", "_runtime", "_kernels")  # an edit in any of these 
 DEFAULT_MEGABYTES = 500  # the cache's size limit, unless NBTENSOR_CACHE_MB is set
 ABANDONED_SECONDS = 3600  # a partial file of this age is assumed to have no writer
 KEY_LENGTH = 40  # in hexadecimal digits
-TROUBLE = (OSError, RuntimeError, ImportError)  # what an unusable cache directory raises
+CACHE_ERRORS = (OSError, RuntimeError, ImportError)  # what an unusable cache directory raises
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _bytes_until_trim = 0  # what this process may add before it checks the cache's size again
@@ -47,7 +47,7 @@ def load(key: str) -> bytes | None:
             if not _is_trusted(os.fstat(file.fileno())):
                 return None
             checksum, code = file.read(CHECKSUM_BYTES), file.read()
-    except TROUBLE:
+    except CACHE_ERRORS:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # marks the file as recently used
@@ -61,7 +61,7 @@ def store(key: str, code: bytes) -> None:
     try:
         _write(key, code)
         _make_room(len(code), most)
-    except TROUBLE as error:
+    except CACHE_ERRORS as error:
         if not _warned:
             _warned = True
             warn(

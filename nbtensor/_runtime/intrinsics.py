@@ -57,7 +57,7 @@ def multiply_in_any_order(a: Scalar, b: Scalar) -> Scalar:
 
 
 @intrinsic
-def whole(x: Scalar, mode: str) -> Scalar:
+def round_integral(x: Scalar, mode: str) -> Scalar:
     """Round a float to an integral value. `mode` is the literal "floor", "ceil", "trunc" or "rint"."""
 
 

@@ -122,7 +122,7 @@ class BoundKernel(NamedTuple):
     words: bytes
     scratch_bytes: int  # bytes of scratch for each thread
     arguments: tuple[Any, ...]  # kept alive
-    constants: set[int]  # the positions of the arguments that the kernel only reads
+    read_only: set[int]  # the positions of the arguments that the kernel only reads
 
     def run(self, tasks: int, *, threads: int | None = None) -> None:
         if recorders and (recording := recorder()):

@@ -17,10 +17,10 @@ from nbtensor._core.grad_mode import no_grad, recording
 from nbtensor._core.state import as_tensor
 from nbtensor._core.targets import kernels_for
 from nbtensor._core.tracing import tracing, tracing_with
-from nbtensor._kernels.scalar.program import named
+from nbtensor._kernels.scalar.program import named_formula
 from nbtensor._kernels.scalar.update import Update
 from nbtensor._ops.creation import zeros
-from nbtensor._ops.elementwise import evaluated
+from nbtensor._ops.elementwise import evaluate_program
 from nbtensor._ops.float_parts import imag, real
 from nbtensor._ops.write import overwrite
 from nbtensor._reverse.backward import clear_gradients
@@ -321,6 +321,8 @@ def _trace_update(update: Update, x: Tensor, g: Tensor, states: list[Tensor], sc
     values = {name: value.astype(dtype) for name, value in zip(names, (x, g, *states, *scalars), strict=True)}
     for target, expression in (line.split(" = ") for line in update.lines):
         used = {name: dtype for name in re.findall(r"\w+", expression) if name in values}
-        values[target] = evaluated(named(expression, dtype, **used), *map(values.__getitem__, used))
+        values[target] = evaluate_program(
+            named_formula(expression, dtype, **used), *map(values.__getitem__, used)
+        )
     for name, tensor in zip(("p", *update.states), (x, *states), strict=True):
         tensor[...] = values[name]

@@ -7,7 +7,7 @@ import numpy as np
 from nbtensor._base.dtypes import Array, uint8
 from nbtensor._core import targets
 from nbtensor._core.targets import kernels_for
-from nbtensor._kernels.scalar.program import formula, named
+from nbtensor._kernels.scalar.program import formula, named_formula
 from nbtensor._kernels.schemes.scheme import Scheme
 
 
@@ -23,7 +23,7 @@ def pack(unpacked: Array, length: int, codes: Array, scheme: Scheme) -> None:
     for shift, fields, packed in _planes(unpacked, codes, scheme):
         width, inputs = 8 // len(fields), {f"field{k}": uint8 for k in range(len(fields))}
         terms = (f"({name} >> {shift} & {2**width - 1}) << {k * width}" for k, name in enumerate(inputs))
-        elementwise.evaluate(named(" | ".join(terms), uint8, **inputs), fields, packed)
+        elementwise.evaluate(named_formula(" | ".join(terms), uint8, **inputs), fields, packed)
 
 
 def unpack(codes: Array, length: int, scheme: Scheme) -> Array:

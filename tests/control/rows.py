@@ -8,7 +8,7 @@ import pytest
 import nbtensor as nbt
 from tests.control.plain import PLAIN
 from tests.fusion.replays import DEPEND_ON_VALUES, assert_alike, decides_shape
-from tests.samples.row import Make, over_floats
+from tests.samples.row import Make, as_real_function
 
 # The ops that `vmap` loops over in Python, with a warning: for real numbers, and for complex ones.
 CALLED_FOR_EACH = ({"matrix_rank", "nearest"}, {"matrix_rank", "isin"})
@@ -62,7 +62,7 @@ def assert_row_pushes_forward(row, dtype, device):
     """Each tangent must agree with the gradient, which is checked by finite differences elsewhere."""
     is_traceable = row.name not in {*DEPEND_ON_VALUES, "dropout"}  # whose sample sets a seed
     for call in row.calls(Make(dtype, row.domain)):
-        floats, arrays = over_floats(row, call)
+        floats, arrays = as_real_function(row, call)
         primals = [nbt.Tensor(a, device=device) for a in arrays]
         tangents = [
             nbt.cos(nbt.arange(x.size, device=device) * 1.0 + k).reshape(x.shape)

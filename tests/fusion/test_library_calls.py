@@ -135,7 +135,7 @@ def test_a_replay_checks_a_large_cholesky_factor():
 
 
 def test_a_solve_that_reuses_its_factors_replays_and_batches(monkeypatch):
-    monkeypatch.setattr(solvers, "REUSED", 1)
+    monkeypatch.setattr(solvers, "LU_REUSE_ROWS", 1)
     function = with_gradient(lambda x: linalg.solve(positive_definite(x), x[0]))
     x = normal(2, 3, 5, 5, dtype="float32")
     fused = nbt.fuse(nbt.vmap(function), strict=True)

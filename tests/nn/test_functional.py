@@ -101,11 +101,11 @@ def test_max_pooling_at_ties_nan_and_minus_infinity():
 def test_norms_survive_a_large_mean_or_scale(shift, scale):
     x = normal(40, 50) * np.float32(scale) + np.float32(shift)
     assert_close(
-        functional.layer_norm(x, 50), layers.standard(x.astype(float), 1, 1e-5).astype(np.float32), 4
+        functional.layer_norm(x, 50), layers.standardize(x.astype(float), 1, 1e-5).astype(np.float32), 4
     )
     assert_close(
         functional.batch_norm(x, None, None, training=True),
-        layers.standard(x.astype(float), 0, 1e-5).astype(np.float32),
+        layers.standardize(x.astype(float), 0, 1e-5).astype(np.float32),
         4,
     )
 

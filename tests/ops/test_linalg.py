@@ -14,7 +14,7 @@ from nbtensor._kernels.cpu import tuning
 from nbtensor._ops import solvers
 from tests.checks import assert_close, assert_gradients, assert_same, guarded, run_python, tracked
 from tests.samples.linalg import dominant, eigh_without_phases, for_each, svd_without_phases
-from tests.samples.row import Call, Make, Row, over_floats
+from tests.samples.row import Call, Make, Row, as_real_function
 
 PRECISIONS = pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 KINDS = pytest.mark.parametrize("dtype", ["float64", "complex128"])
@@ -25,7 +25,7 @@ def maker(dtype="float64"):
 
 
 def assert_derivatives(function, *arrays, order=2):
-    assert_gradients(*over_floats(Row(function, None, None), Call(*arrays)), order)
+    assert_gradients(*as_real_function(Row(function, None, None), Call(*arrays)), order)
 
 
 @PRECISIONS
@@ -141,7 +141,7 @@ def test_lu_factors_of_a_matrix_that_is_not_finite_are_nan():
 
 @KINDS
 def test_the_gradients_of_a_large_solve_reuse_its_factors(dtype, monkeypatch):
-    monkeypatch.setattr(solvers, "REUSED", 2)
+    monkeypatch.setattr(solvers, "LU_REUSE_ROWS", 2)
     a, b = np.roll(dominant(maker(dtype), 2, 3, 3), 1, -2), maker(dtype)(3, 2)
     monkeypatch.setattr(np.linalg, "solve", None)
     assert_close(linalg.solve(tracked(a), b).detach(), np.linalg.inv(a) @ b)
@@ -152,7 +152,7 @@ def test_the_gradients_of_a_large_solve_reuse_its_factors(dtype, monkeypatch):
 
 
 def test_a_large_tracked_solve_treats_bad_matrices_as_a_small_one_does(monkeypatch):
-    monkeypatch.setattr(solvers, "REUSED", 1)
+    monkeypatch.setattr(solvers, "LU_REUSE_ROWS", 1)
     monkeypatch.setattr(kernels, "SERIAL_LU", 1)
     with pytest.raises(np.linalg.LinAlgError, match="solve"):
         linalg.solve(tracked(np.ones((2, 2))), np.ones(2))

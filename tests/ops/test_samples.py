@@ -8,7 +8,7 @@ import pytest
 import nbtensor as nbt
 from tests.checks import assert_close, assert_gradients
 from tests.samples import TABLE
-from tests.samples.row import Make, over_floats
+from tests.samples.row import Make, as_real_function
 
 NOT_OPS = {"no_grad", "empty_cache", "get_num_threads", "set_num_threads", "load", "save"}
 NOT_OPS |= {"grad", "value_and_grad", "jacobian", "hessian", "vjp", "jvp", "fuse", "elementwise", "explain"}
@@ -104,13 +104,13 @@ def test_halves_give_the_float32_result_rounded(row, half, path):
 @pytest.mark.parametrize("path", ["small", "parallel"], indirect=True)
 def test_derivatives_match_finite_differences(row, path):
     for call in row.calls(Make("float64", row.domain)):
-        assert_gradients(*over_floats(row, call), row.order)
+        assert_gradients(*as_real_function(row, call), row.order)
 
 
 @rows(lambda row: "complex128" in row.differentiated)
 def test_derivatives_through_complex_numbers_match_finite_differences(row):
     for call in row.calls(Make("complex128", row.domain)):
-        assert_gradients(*over_floats(row, call), row.order)
+        assert_gradients(*as_real_function(row, call), row.order)
 
 
 @rows(lambda row: row.bad)

@@ -105,7 +105,7 @@ def interpolation():
 def rows():
     yield from with_gradients(nbt.softmax, lambda x: scipy.special.softmax(x, -1), X)
     yield from with_gradients(
-        lambda x: functional.layer_norm(x, 257), lambda x: layers.standard(x, -1, 1e-5), X
+        lambda x: functional.layer_norm(x, 257), lambda x: layers.standardize(x, -1, 1e-5), X
     )
     labels = integers(257, 300)
     yield functional.cross_entropy(Tensor(X), Tensor(labels)), single(layers.cross_entropy(wide(X), labels))

@@ -69,7 +69,7 @@ def adaptive_avg_pool(x, sizes):
     return x
 
 
-def standard(x, axes, eps, centred=True):
+def standardize(x, axes, eps, centred=True):
     """Scale `x` to a mean square of 1 over `axes`, after subtracting its mean if `centred`."""
     x = x - x.mean(axes, keepdims=True) * centred
     return x / np.sqrt((x * x).mean(axes, keepdims=True) + eps)
@@ -78,7 +78,7 @@ def standard(x, axes, eps, centred=True):
 def batch_norm(x, mean, variance, weight, bias, training):
     """Training mode only, which uses the batch's own statistics."""
     column = (-1, *[1] * (x.ndim - 2))
-    return standard(x, (0, *range(2, x.ndim)), 1e-5) * weight.reshape(column) + bias.reshape(column)
+    return standardize(x, (0, *range(2, x.ndim)), 1e-5) * weight.reshape(column) + bias.reshape(column)
 
 
 def nll_loss(x, labels, reduction="mean"):
@@ -201,7 +201,7 @@ ROWS = [
     ),
     layer_row(
         functional.layer_norm,
-        lambda x, shape, w=1, b=0: standard(x, tuple(range(-len(shape), 0)), 1e-5) * w + b,
+        lambda x, shape, w=1, b=0: standardize(x, tuple(range(-len(shape), 0)), 1e-5) * w + b,
         lambda make: [Call(make(20, 3, 4), (3, 4), make(3, 4), make(3, 4)), Call(make(300), (300,))],
         Call(IMAGE, 2),
         Call(IMAGE, 3, np.ones(2)),
@@ -209,7 +209,7 @@ ROWS = [
     ),
     layer_row(
         functional.rms_norm,
-        lambda x, size, w, eps: standard(x, -1, eps, False) * w,
+        lambda x, size, w, eps: standardize(x, -1, eps, False) * w,
         lambda make: [Call(make(9, 40), 40, make(40), 0.1)],
     ),
     layer_row(

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.special
 
 from nbtensor.nn import functional
-from tests.samples.layers import IMAGE, MISMATCH, adaptive_avg_pool, layer_row, standard
+from tests.samples.layers import IMAGE, MISMATCH, adaptive_avg_pool, layer_row, standardize
 from tests.samples.row import Call
 
 
@@ -35,7 +35,7 @@ def interpolate(x, size, mode):
 
 def group_norm(x, groups, weight, bias):
     column, parts = (-1, *[1] * (x.ndim - 2)), np.split(x, groups, 1)
-    normed = np.hstack([standard(part, tuple(range(1, x.ndim)), 1e-5) for part in parts])
+    normed = np.hstack([standardize(part, tuple(range(1, x.ndim)), 1e-5) for part in parts])
     return normed * weight.reshape(column) + bias.reshape(column)
 
 

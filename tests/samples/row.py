@@ -78,7 +78,7 @@ class Make:
         return np.asarray(self.random.integers(-size, size, shape))
 
 
-def over_floats(row, call):
+def as_real_function(row, call):
     """Return the call as a real function of real arrays, and those arrays. A complex array counts as two."""
     places = [k for k, a in enumerate(call.arguments) if isinstance(a, np.ndarray) and a.dtype.kind in "fc"]
 

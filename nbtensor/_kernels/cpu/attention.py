@@ -152,7 +152,7 @@ def _start(results: ScratchMatrix, running: ScratchMatrix, count: int, tile: Reg
     """Zero the results of `count` rows, and reset their running maxima and sums."""
     blocks.fill(results.data, 0, count * results.pitch, tile.zero, tile.width)
     for r in range(count):
-        row(running, r)[MAXIMUM] = at.hidden(tile.zero)
+        row(running, r)[MAXIMUM] = at.minus_infinity(tile.zero)
         store_lanes(row(running, r), TOTALS, tile.pair, splat(tile.zero, tile.pair))
 
 
@@ -197,7 +197,7 @@ def _exponentiate(
     for r in range(rows):
         state, line, result = row(running, r), row(scores, r), row(results, r)
         before, maximum, total = state[MAXIMUM], state[NEW_MAXIMUM], load_lanes(state, TOTALS, pair, pair)
-        if (before < maximum) & (before > at.hidden(before)):
+        if (before < maximum) & (before > at.minus_infinity(before)):
             factor = splat(exp_flushed(before - maximum), lanes)
             for c in range(0, results.pitch, lanes):
                 store_lanes(result, c, lanes, chain(factor, load_lanes(result, c, lanes, lanes)))

@@ -244,7 +244,7 @@ def visible_span(
                 copy_row(row(bias, r), room, source, step, stop, "bool", 1, tile)
             else:
                 copy_row(row(bias, r), room, source, step, stop, mask_kind, 1, tile)
-            fill(row(bias, r), stop, room, at.hidden(tile.zero), tile.lanes)
+            fill(row(bias, r), stop, room, at.minus_infinity(tile.zero), tile.lanes)
         while start < stop and not _any_visible(bias, rows, start, pair):
             start += pair
         while start < stop and not _any_visible(bias, rows, stop - 1 & -pair, pair):
@@ -257,7 +257,7 @@ def _any_visible(bias: ScratchMatrix, rows: int, start: int, lanes: int) -> bool
     seen = splat(False, lanes)
     for r in range(rows):
         line = load_lanes(row(bias, r), start, lanes, lanes)
-        seen |= line != at.hidden(line)
+        seen |= line != at.minus_infinity(line)
     return any_lane(seen)
 
 
@@ -281,7 +281,7 @@ def apply_mask(
                     load_lanes(row_scores, j, pair, pair), load_lanes(row(bias, r), j, pair, pair)
                 )
                 store_lanes(row_scores, j, pair, line)
-        fill(row_scores, limit, padded(span.stop, pair), at.hidden(tile.zero), tile.lanes)
+        fill(row_scores, limit, padded(span.stop, pair), at.minus_infinity(tile.zero), tile.lanes)
 
 
 # Products

@@ -14,7 +14,7 @@ from nbtensor._base.dtypes import Array, float32, int64
 from nbtensor._kernels.cpu.move import prefetch_bytes
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
-from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, fill_line, pack_codes, unpack_codes
+from nbtensor._runtime.byte_intrinsics import LINE_FLOATS, NIBBLES, fill_line, pack_codes, unpack_codes
 from nbtensor._runtime.intrinsics import address_of, advance, pointer
 from nbtensor._runtime.jit import Function, Pointer, jitable
 from nbtensor._runtime.kernel import Scratch, address
@@ -38,7 +38,7 @@ def descriptor_of(rows: CodedRows) -> Array:
 
 def workspace() -> Scratch:
     """Return the scratch that `decoder` needs, for expanded scales, expanded offsets and unpacked codes."""
-    return Scratch(float32, 3 * (PIECE + FILLED))
+    return Scratch(float32, 3 * (PIECE + LINE_FLOATS))
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def scale_expander(program: Program) -> Function:
             value, end = convert(groups[group]), min(stop, count)
             while done < end:
                 fill_line(advance(out, done), value)
-                done += FILLED
+                done += LINE_FLOATS
             group, done, stop = group + 1, stop, stop + block
 
     return expand
@@ -122,8 +122,8 @@ def decoder(scheme: Scheme, shifted: bool) -> Function:
 
     def decode(description: int, row: int, first: int, count: int, out: int, scratch: int) -> None:
         rows, scales = pointer(description, np.int64), pointer(scratch, np.float32)
-        offsets, group = advance(scales, PIECE + FILLED), row * rows[SCALE_PITCH]
-        unpacked = pointer(address_of(advance(offsets, PIECE + FILLED)), code)
+        offsets, group = advance(scales, PIECE + LINE_FLOATS), row * rows[SCALE_PITCH]
+        unpacked = pointer(address_of(advance(offsets, PIECE + LINE_FLOATS)), code)
         for piece in range((count + PIECE - 1) // PIECE):
             start, size = first + piece * PIECE, min(PIECE, count - piece * PIECE)
             codes = pointer(rows[CODES] + row * rows[PITCH] + start * bits // 8, code)

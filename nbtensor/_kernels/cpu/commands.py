@@ -67,11 +67,11 @@ class HostRecorder(Recorder):
         return x.copy()
 
     def empty(self, shape: Shape, dtype: DType) -> Any:
-        return self.over(Memory(math.prod(shape) * dtype.itemsize, CPU, False), shape, dtype)
+        return self.array_over(Memory(math.prod(shape) * dtype.itemsize, CPU, False), shape, dtype)
 
     def constant(self, array: Array) -> Any:
         """Return a placeholder for a copy of `array`, with the values that it has now."""
-        return self.over(
+        return self.array_over(
             Memory(array.nbytes, CPU, False, np.array(array, order="C")), array.shape, array.dtype
         )
 
@@ -86,18 +86,18 @@ class HostRecorder(Recorder):
     def launch(self, launch: kernel.BoundKernel, tasks: int, threads: int) -> None:
         """Record a kernel's launch, with each address among its arguments as a memory and an offset."""
         words = struct.unpack(f"{len(launch.words) // 8}q", launch.words)
-        pairs = [*map(self.pair, words), (Memory(threads * launch.scratch_bytes, CPU), 0)]
+        pairs = [*map(self.split_address, words), (Memory(threads * launch.scratch_bytes, CPU), 0)]
         for k, argument in enumerate(launch.arguments):
             if type(argument) is float:
                 pairs[k] = ZERO_SLOT, words[k]
             elif type(argument) is np.ndarray and argument.size:
-                if k not in launch.constants or not argument.flags.c_contiguous:
+                if k not in launch.read_only or not argument.flags.c_contiguous:
                     self.refuse()
                 if argument.dtype == int64 and argument.max() > self.first_address // 2:
                     pairs[k] = OWN_WORDS_SLOT, 8 * len(pairs)
-                    pairs += map(self.pair, argument.ravel().tolist())
+                    pairs += map(self.split_address, argument.ravel().tolist())
                 else:
-                    pairs[k] = self.located(self.constant(argument))
+                    pairs[k] = self.locate(self.constant(argument))
         if len(pairs) > MAX_WORDS:
             self.refuse()
         if tasks:
@@ -143,7 +143,7 @@ class HostRecorder(Recorder):
         def place(x: Any, dtype: DType) -> Place:
             if x.itemsize != dtype.itemsize:
                 self.refuse()
-            memory, offset = self.located(x)
+            memory, offset = self.locate(x)
             strides = shapes.broadcast_strides(x.shape, x.strides, lead.ndim)
             steps = [(axis, strides[k] // x.itemsize) for axis, k in enumerate(order) if strides[k]]
             return Place(memory, offset // x.itemsize, tuple(steps))
@@ -186,7 +186,7 @@ class HostRecorder(Recorder):
             self.refuse()
 
         def launch(*arrays: Any) -> Launch | None:
-            operands = [LoopOperand(*self.located(x), x.shape, x.strides, x.dtype) for x in arrays]
+            operands = [LoopOperand(*self.locate(x), x.shape, x.strides, x.dtype) for x in arrays]
             if ufunc is np.matmul:
                 return loop_launches.product(operands)
             return loop_launches.of_ufunc(ufunc, operands, calls_blas)

@@ -24,7 +24,16 @@ from nbtensor._kernels.schemes.scheme import CodedRows
 from nbtensor._runtime import buffer_pool, native
 from nbtensor._runtime.byte_lanes import lane_bits, lowest_bit
 from nbtensor._runtime.hints import unlikely
-from nbtensor._runtime.intrinsics import address_of, advance, call, fma, pointer, prefetch, select, whole
+from nbtensor._runtime.intrinsics import (
+    address_of,
+    advance,
+    call,
+    fma,
+    pointer,
+    prefetch,
+    round_integral,
+    select,
+)
 from nbtensor._runtime.jit import ConstPointer, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch
 from nbtensor._runtime.lanes import first_lanes, fold_lanes, load_lanes, splat, store_lanes
@@ -94,7 +103,7 @@ def _round(
             flag[0] = 1
         for i in range(0, count, WIDTH):
             x = load_float64(query, i, length)
-            levels = whole(x * (1 / np.float64(step)), "rint")
+            levels = round_integral(x * (1 / np.float64(step)), "rint")
             errors = fma(x - levels * step, x - levels * step, errors)
             store_lanes(codes, q * length + i, min(WIDTH, length - i), np.int8(np.int32(levels)))
         stats[STEP * lanes + q], stats[SQUARE * lanes + q] = step, square * (metric == L2)

@@ -11,7 +11,14 @@ from collections.abc import Sequence
 
 from nbtensor._kernels.cpu import tuning
 from nbtensor._kernels.scalar.nest import Computed, Final, Launch, Load, Memory, Nest, Output, Place, cost_of
-from nbtensor._kernels.scalar.nest_writer import UNROLLED, LoopBody, Writer, combined, identity, merged
+from nbtensor._kernels.scalar.nest_writer import (
+    UNROLLED,
+    LoopBody,
+    Writer,
+    combine_source,
+    identity_source,
+    split_reduction,
+)
 from nbtensor._kernels.scalar.program import define
 from nbtensor._runtime import lanes
 from nbtensor._runtime.jit import Function
@@ -40,7 +47,7 @@ def launches(nest: Nest) -> list[Launch]:
         if out.is_folded and (is_split or out.place.stride(vector_axis) > 1):
             nest.sizes[segment] = tasks if is_split else 1
             order = sorted([*unrolled, *loops], key=lambda axis: axis == vector_axis)
-            nest.outputs[k], last = combined(nest, out, order, segment)
+            nest.outputs[k], last = split_reduction(nest, out, order, segment)
             if not is_split:  # all tasks share one partial result, so drop the stride along `segment`
                 place = nest.outputs[k].place
                 nest.outputs[k] = out._replace(place=place._replace(strides=place.strides[:-1]))
@@ -187,7 +194,7 @@ def _write_loops(
     def write(block: LoopBody, depth: int) -> None:
         started = [(k, nest.outputs[k]) for k in depths if depths[k] == depth]
         for k, out in started:
-            start = identity(str(out.combine), out.value.dtype)
+            start = identity_source(str(out.combine), out.value.dtype)
             kept = [range(nest.sizes[axis]) for axis in unrolled if axis in out.place.axes]
             for steps in itertools.product(*kept):
                 totals[k, *steps] = name = writer.name()
@@ -224,7 +231,7 @@ def _write_body(writer: Writer, block: LoopBody, totals: dict[int, str]) -> None
             continue
         source = writer.source(value, block)
         if combine:
-            source = merged(combine, value.dtype, writer.load(place, value.dtype, block), source)
+            source = combine_source(combine, value.dtype, writer.load(place, value.dtype, block), source)
         stores.append(writer.store(place, value.dtype, source, block, _is_streamed(writer.nest, outputs[k])))
     block.lines += stores
 
@@ -237,8 +244,10 @@ def _write_total(
     if vector_axis is not None and vector_axis not in out.place.axes:
         total = f"fold_lanes({total}, {combine!r})"
     if is_first:
-        so_far = f"select({is_first}, {identity(combine, dtype)}, {writer.load(out.place, dtype, block)})"
-        total = merged(combine, dtype, so_far, total)
+        so_far = (
+            f"select({is_first}, {identity_source(combine, dtype)}, {writer.load(out.place, dtype, block)})"
+        )
+        total = combine_source(combine, dtype, so_far, total)
     block.lines.append(writer.store(out.place, dtype, total, block))
 
 

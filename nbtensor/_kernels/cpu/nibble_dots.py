@@ -25,7 +25,7 @@ from nbtensor._kernels.scalar.program import in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import Scheme
 from nbtensor._runtime.byte_lanes import (
     add_quads,
-    picked_lanes,
+    shuffle_pair,
     some_lanes,
     view_lanes,
 )
@@ -63,7 +63,7 @@ def tile_for(scheme: Scheme, height: int, vectors: int, prefetch_distance: int) 
     def split(x: Pointer) -> tuple[Scalar, Scalar, Scalar]:
         """Return the halves for the low and the high nibbles, and the zero point's correction."""
         a, b = [view_lanes(load_lanes(x, k * size, size, size), np.int32) for k in range(2)]
-        low, high = [view_lanes(picked_lanes(a, b, orders[k]), np.int8) for k in range(2)]
+        low, high = [view_lanes(shuffle_pair(a, b, orders[k]), np.int8) for k in range(2)]
         zero = splat(np.uint8(8), size)
         return low, high, np.int32(-add_quads(add_quads(splat(np.int32(0), width), zero, low), zero, high))
 
@@ -74,7 +74,7 @@ def tile_for(scheme: Scheme, height: int, vectors: int, prefetch_distance: int) 
 
     @jitable
     def for_quads(factors: Scalar) -> Scalar:
-        return picked_lanes(factors, factors, run_of_lane) if span > 1 else splat(factors, width)
+        return shuffle_pair(factors, factors, run_of_lane) if span > 1 else splat(factors, width)
 
     @jitable
     def tile(

@@ -27,7 +27,7 @@ from nbtensor._kernels.cpu.move import prefetch_bytes, stream_bytes
 from nbtensor._kernels.scalar.keys import exact_key, from_key
 from nbtensor._kernels.scalar.program import Program, formula, in_memory, scalar_function
 from nbtensor._kernels.schemes.scheme import CodedRows, Scheme
-from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES
+from nbtensor._runtime.byte_intrinsics import LINE_FLOATS, NIBBLES
 from nbtensor._runtime.intrinsics import address_of, advance, call, fence, from_bits, select, to_bits
 from nbtensor._runtime.jit import ConstPointer, Function, Pointer, Scalar, jitable
 from nbtensor._runtime.kernel import Kernel, Scratch, kernel_family
@@ -70,7 +70,7 @@ def _plan(
         return None
     units = count * -(-length // segment)
     groups = Scratch(float32, -(-segment // block))
-    values = Scratch(float32, PIECE + FILLED)
+    values = Scratch(float32, PIECE + LINE_FLOATS)
     scratch = groups, groups, values, values, Scratch(scheme.code, PIECE + NIBBLES)
     return _encode(scheme, source, shifted), units, (*scratch, units, length, block, segment, pitch)
 

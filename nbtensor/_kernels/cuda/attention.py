@@ -73,7 +73,7 @@ def _attend(tile: TileConfig) -> Function:
         results = tiles.zeros(tile.across * area, tile)
         maxima, totals, one = tiles.zeros(side, tile), tiles.zeros(side, tile), number(1)
         for i in range(side):
-            maxima[i] = at.hidden(one)
+            maxima[i] = at.minus_infinity(one)
         stop = min((segment + 1) * span, tiles.most_keys_seen(table, top, tile))
         for first in range(segment * span, stop, size):
             if not tiles.load_bias(block, first, False, tile):
@@ -162,7 +162,7 @@ def _merge(kind: str) -> Function:
         places = at.row_places(table, head, index // columns % rows)[0]
         c, pitch = index % columns, columns + 2
         records = advance(pointer(partial, number), places[at.QUERY_NUMBER] * segments * pitch)
-        maximum, total, result = at.hidden(number(0)), number(0), number(0)
+        maximum, total, result = at.minus_infinity(number(0)), number(0), number(0)
         for n in range(segments):
             maximum = max(maximum, records[n * pitch + columns])
         for n in range(segments):

@@ -188,9 +188,9 @@ def load_bias(block: BlockState, first: int, owns_keys: bool, tile: TileConfig) 
             added = at.element(address, "bool")
         elif masking == at.ADDITIVE:
             added = at.element(address, tile.added)
-        bias = select(first + key < row_entry(block, LIMIT, r, tile), added, at.hidden(added))
+        bias = select(first + key < row_entry(block, LIMIT, r, tile), added, at.minus_infinity(added))
         weight_slot(block, n, tile)[0] = bias
-        is_visible |= bias != at.hidden(added)
+        is_visible |= bias != at.minus_infinity(added)
     is_visible_to_team, flags = team_reduce(np.int32(is_visible), "max"), registers(np.uint8, TEAM)
     if own_column(0) == 0:
         block.flags[thread_index() >> TEAM_BITS] = is_visible_to_team

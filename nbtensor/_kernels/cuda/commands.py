@@ -92,7 +92,7 @@ class _GpuRecorder(Gpu, Recorder):
         return elementwise.copy(x)
 
     def allocate(self, size: int) -> tuple[int, object]:
-        return self.over(Memory(size, self.device), (), uint8).address, None
+        return self.array_over(Memory(size, self.device), (), uint8).address, None
 
     def upload(self, array: Array) -> DeviceArray:
         real = self._gpu.upload(array)
@@ -118,7 +118,7 @@ class _GpuRecorder(Gpu, Recorder):
 
         A constant array stands for its own address, so it stays alive.
         """
-        memory, offset = self.pair(argument if isinstance(argument, int) else argument.address)
+        memory, offset = self.split_address(argument if isinstance(argument, int) else argument.address)
         return memory, offset if isinstance(memory, Memory) else argument
 
     write = read = call = function = blas_handle = error = Recorder.refuse

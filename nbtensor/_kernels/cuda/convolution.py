@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from nbtensor._base.device_array import DeviceArray
 from nbtensor._kernels.cuda import elementwise, matmul, tuning
-from nbtensor._kernels.layout import SlidingWindow
+from nbtensor._kernels.layout import SlidingWindows
 from nbtensor._kernels.phases import correlate_by_phases
 from nbtensor._kernels.scalar.program import formula
 
@@ -22,7 +22,7 @@ def correlate(
     x: DeviceArray,
     weight: DeviceArray,
     bias: DeviceArray | None,
-    windows: tuple[SlidingWindow, SlidingWindow],
+    windows: SlidingWindows,
     out: DeviceArray,
 ) -> None:
     """Fill `out`, which may have any layout, with the cross-correlation of `x` and `weight`, plus `bias`."""
@@ -40,9 +40,7 @@ def correlate(
 correlate_transposed = functools.partial(correlate_by_phases, correlate, elementwise.assign)
 
 
-def weight_gradient(
-    x: DeviceArray, g: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], groups: int
-) -> DeviceArray:
+def weight_gradient(x: DeviceArray, g: DeviceArray, windows: SlidingWindows, groups: int) -> DeviceArray:
     """The gradient of the weights for the cotangent `g`, as (groups, outputs, inputs * rows * columns)."""
     total = None
     for patches, part in _im2col(x, windows, groups, g):
@@ -57,7 +55,7 @@ def weight_gradient(
 
 
 def _im2col(
-    x: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], groups: int, out: DeviceArray
+    x: DeviceArray, windows: SlidingWindows, groups: int, out: DeviceArray
 ) -> Iterator[tuple[DeviceArray, DeviceArray]]:
     """Yield chunks of patches, each with its part of `out`.
 
@@ -83,9 +81,7 @@ def _im2col(
         yield elementwise.copy(patches).reshape((groups, -1, target[0].size)), target
 
 
-def _padded_region(
-    x: DeviceArray, windows: tuple[SlidingWindow, SlidingWindow], *results: slice
-) -> DeviceArray:
+def _padded_region(x: DeviceArray, windows: SlidingWindows, *results: slice) -> DeviceArray:
     """The region of `x` that the output rows and columns in `results` read, padded with zeros."""
     sizes, sources, targets = [], [], []
     for window, part, length in zip(windows, results, x.shape[2:], strict=True):

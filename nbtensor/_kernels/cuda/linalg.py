@@ -15,7 +15,7 @@ from nbtensor._kernels.cuda.operands import unsupported
 from nbtensor._kernels.cuda.reduce import reduce
 from nbtensor._kernels.layout import READ_LOWER_TRIANGLE
 from nbtensor._kernels.scalar.fold import extreme_of
-from nbtensor._kernels.scalar.program import formula, named
+from nbtensor._kernels.scalar.program import formula, named_formula
 
 
 def call(name: str, x: DeviceArray, *rest: DeviceArray, **options: Any) -> Any:
@@ -82,7 +82,7 @@ def _hermitian(x: DeviceArray) -> DeviceArray:
         diagonal = "complex(x.real + (x.imag - x.imag), like(x.real, 0))"
         above = "complex(y.real, -y.imag)"
     expression = f"select(row == column, {diagonal}, select(row > column, x, {above}))"
-    program = named(expression, x.dtype, x=x.dtype, y=x.dtype, row=int64, column=int64)
+    program = named_formula(expression, x.dtype, x=x.dtype, y=x.dtype, row=int64, column=int64)
     swapped = x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
     return elementwise.evaluate(program, [x, swapped, *_rows_and_columns(x)])
 

@@ -19,7 +19,13 @@ from nbtensor._kernels.cuda.offsets import divisor, quotient
 from nbtensor._kernels.cuda.operands import define_direct
 from nbtensor._kernels.cuda.team import BLOCK_BITS, SHARE, WARP_BITS, Partition
 from nbtensor._kernels.scalar.nest import Final, Launch, Load, Nest, NestValue, Output, Total
-from nbtensor._kernels.scalar.nest_writer import LoopBody, Writer, combined, identity, merged
+from nbtensor._kernels.scalar.nest_writer import (
+    LoopBody,
+    Writer,
+    combine_source,
+    identity_source,
+    split_reduction,
+)
 from nbtensor._runtime.cuda.kernel import THREADS, kernel_family
 from nbtensor._runtime.jit import Function
 
@@ -85,7 +91,8 @@ def _launches(
     ]
     names = [writer.name() for _ in totals]
     writer.top.lines += [
-        f"{name} = {identity(str(x.combine), x.value.dtype)}" for name, x in zip(names, totals, strict=True)
+        f"{name} = {identity_source(str(x.combine), x.value.dtype)}"
+        for name, x in zip(names, totals, strict=True)
     ]
     with writer.top.nested("while first < stop", []) as loop:
         items = _terms_in_flight(values, partition.span >> partition.high - partition.low)
@@ -152,7 +159,7 @@ def _in_segments(
     """Redirect the reductions to partial results in scratch memory, and add launches to combine those."""
     parts, finished = [], []
     for out in totals:
-        part, last = combined(nest, out, kept, segment)
+        part, last = split_reduction(nest, out, kept, segment)
         total, place, _ = last.outputs[0]
         assert isinstance(total, Total)
         parts.append(part)
@@ -198,7 +205,7 @@ def _write_terms(
     for u, item in enumerate(items):
         item.lines = [restored := f"({indices}) = indices{u}"]
         for name, (value, _, combine) in totals.items():
-            more = merged(str(combine), value.dtype, name, writer.source(value, item))
+            more = combine_source(str(combine), value.dtype, name, writer.source(value, item))
             item.lines.append(f"{name} = select(is_term{u}, {more}, {name})")
         lines = [writer.store(x.place, x.value.dtype, writer.source(x.value, item), item) for x in maps]
         stores += [restored, f"if is_term{u}:", *(f"    {line}" for line in lines)] if maps else []

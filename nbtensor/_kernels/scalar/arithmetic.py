@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from nbtensor._kernels.scalar.cost import Cost, costs
-from nbtensor._runtime.intrinsics import fmod, like, select, to_bits, whole
+from nbtensor._runtime.intrinsics import fmod, like, round_integral, select, to_bits
 from nbtensor._runtime.jit import Scalar, by_kind, jitable
 
 
@@ -38,7 +38,7 @@ def _float_divmod(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
         rest, quotient = rest + y, quotient - like(x, 1)
     if quotient == zero:
         return math.copysign(zero, x / y), rest
-    below = whole(quotient, "floor")  # the quotient is an integer up to rounding error
+    below = round_integral(quotient, "floor")  # the quotient is an integer up to rounding error
     return select(quotient - below > like(x, 0.5), below + like(x, 1), below), rest
 
 

@@ -191,7 +191,7 @@ def element(address: int, kind: str) -> Scalar:
 
 
 @jitable
-def hidden(x: Scalar) -> Scalar:
+def minus_infinity(x: Scalar) -> Scalar:
     """Return the score of a masked key, minus infinity, in the type of `x`."""
     return like(x, -math.inf)
 
@@ -199,13 +199,13 @@ def hidden(x: Scalar) -> Scalar:
 @jitable
 def masked(score: Scalar, bias: Scalar) -> Scalar:
     """Add a mask to a score. Minus infinity hides even a score that is NaN or infinite."""
-    return select(bias == hidden(bias), bias, score + bias)
+    return select(bias == minus_infinity(bias), bias, score + bias)
 
 
 @jitable
 def shift_for(maximum: Scalar) -> Scalar:
     """Return what to subtract from scores before exp, so that masked ones give 0 even if all are masked."""
-    return select(maximum == hidden(maximum), like(maximum, 0), maximum)
+    return select(maximum == minus_infinity(maximum), like(maximum, 0), maximum)
 
 
 @jitable
@@ -217,7 +217,7 @@ def inverse_of(total: Scalar) -> Scalar:
 @jitable
 def weight_of(score: Scalar, shift: Scalar, inverse: Scalar) -> Scalar:
     """Recompute a softmax weight. It is 0 for a masked score, even in a row that holds NaN."""
-    return select(score == hidden(score), like(score, 0), exp_flushed(score - shift) * inverse)
+    return select(score == minus_infinity(score), like(score, 0), exp_flushed(score - shift) * inverse)
 
 
 @jitable

@@ -11,7 +11,7 @@ import math
 from nbtensor._kernels.scalar import coefficients
 from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.exponential import exp
-from nbtensor._kernels.scalar.floats import mapped
+from nbtensor._kernels.scalar.floats import tail_variable
 from nbtensor._kernels.scalar.logarithm import log
 from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select
 from nbtensor._runtime.jit import Scalar, jitable
@@ -38,7 +38,7 @@ def _i_near(x: Scalar, order: int) -> Scalar:
 
 @jitable
 def _i_far(x: Scalar, order: int) -> Scalar:
-    size = _polynomial_of_order(mapped(abs(x), 8.0, 0.0), I_FAR, order) / math.sqrt(abs(x))
+    size = _polynomial_of_order(tail_variable(abs(x), 8.0, 0.0), I_FAR, order) / math.sqrt(abs(x))
     return math.copysign(size, x) if order else size
 
 
@@ -62,7 +62,7 @@ def _k_near(x: Scalar, order: int) -> Scalar:
 
 @jitable
 def _k_far(x: Scalar, order: int) -> Scalar:
-    return _polynomial_of_order(mapped(x, 1.0, 1.0), K_FAR, order) / math.sqrt(x)
+    return _polynomial_of_order(tail_variable(x, 1.0, 1.0), K_FAR, order) / math.sqrt(x)
 
 
 @jitable

@@ -18,7 +18,7 @@ from nbtensor._kernels.scalar.trigonometric import (
     sin_within_reach,
     within_reach,
 )
-from nbtensor._runtime.intrinsics import like, select, whole
+from nbtensor._runtime.intrinsics import like, round_integral, select
 from nbtensor._runtime.jit import Scalar, jitable
 from nbtensor._runtime.lanes import any_lane
 
@@ -170,7 +170,11 @@ def complex_log1p(z: Scalar) -> Scalar:
 @jitable
 def complex_pow(z: Scalar, w: Scalar) -> Scalar:
     zero, result = like(z.real, 0), like(z, 1)
-    if (w.imag == zero) & (abs(w.real) < like(zero, MAX_EXACT_EXPONENT)) & (whole(w.real, "floor") == w.real):
+    if (
+        (w.imag == zero)
+        & (abs(w.real) < like(zero, MAX_EXACT_EXPONENT))
+        & (round_integral(w.real, "floor") == w.real)
+    ):
         count = like(0, abs(w.real))
         while count:
             result = select(count & 1 == 1, result * z, result)

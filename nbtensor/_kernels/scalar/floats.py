@@ -40,6 +40,6 @@ def power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
 
 
 @jitable
-def mapped(x: Scalar, start: float, shift: float) -> Scalar:
+def tail_variable(x: Scalar, start: float, shift: float) -> Scalar:
     """Map `x` from [start, inf] to [-1, 1], so that one polynomial can cover a whole tail."""
     return like(x, 1) - like(x, 2 * (start + shift)) / (x + like(x, shift))

@@ -7,10 +7,10 @@ import math
 from nbtensor._kernels.scalar.coefficients import GAMMA, STIRLING
 from nbtensor._kernels.scalar.cost import Cost, costs
 from nbtensor._kernels.scalar.exponential import exp
-from nbtensor._kernels.scalar.floats import mapped
+from nbtensor._kernels.scalar.floats import tail_variable
 from nbtensor._kernels.scalar.logarithm import log, log1p
 from nbtensor._kernels.scalar.trigonometric import sin_within_reach
-from nbtensor._runtime.intrinsics import fma, like, polynomial, select, whole
+from nbtensor._runtime.intrinsics import fma, like, polynomial, round_integral, select
 from nbtensor._runtime.jit import Scalar, jitable
 
 RECURRENCE_STEPS = 32  # every element takes all of them, so a wider range would slow every call
@@ -20,17 +20,17 @@ LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 @jitable
 def is_pole(x: Scalar) -> bool:
-    return (x <= like(x, 0)) & (x == whole(x, "rint"))
+    return (x <= like(x, 0)) & (x == round_integral(x, "rint"))
 
 
 @jitable
 def _gamma_sign(x: Scalar) -> Scalar:
-    return select((x < 0) & (whole(x / 2, "floor") * 2 != whole(x, "floor")), -1.0, 1.0)
+    return select((x < 0) & (round_integral(x / 2, "floor") * 2 != round_integral(x, "floor")), -1.0, 1.0)
 
 
 @jitable
 def _abs_sin_pi(x: Scalar) -> Scalar:
-    return abs(sin_within_reach(math.pi * (x - whole(x, "rint"))))
+    return abs(sin_within_reach(math.pi * (x - round_integral(x, "rint"))))
 
 
 @jitable
@@ -38,7 +38,7 @@ def stirling_error(x: Scalar) -> Scalar:
     """Return lgamma minus Stirling's approximation of it, for positive `x`."""
     z = select(x < 1, x + 1, x)
     step = fma(x + 0.5, log(z) - log(x), -1)
-    return polynomial(mapped(z, 1.0, 0.5), STIRLING[1]) / z + select(x < 1, step, 0)
+    return polynomial(tail_variable(z, 1.0, 0.5), STIRLING[1]) / z + select(x < 1, step, 0)
 
 
 @jitable
@@ -49,7 +49,7 @@ def gamma_is_near(x: Scalar) -> bool:
 @jitable
 def gamma_when_near(x: Scalar) -> Scalar:
     """Evaluate a polynomial around 1, and recur from there, so that factorials are exact while they fit."""
-    n = whole(x, "rint")
+    n = round_integral(x, "rint")
     r, rises = x - n, n > 0
     offset, count, product = select(rises, r, -r), select(rises, n - 1, -n), select(rises, 1.0, abs(r))
     for k in range(1, RECURRENCE_STEPS + 1):
@@ -91,7 +91,13 @@ def log_beta_of_shapes(a: Scalar, b: Scalar) -> Scalar:
 @jitable
 def _poles_cancel(low: Scalar, high: Scalar) -> bool:
     """Return whether gamma's pole at `low` meets one at the sum, which leaves beta finite."""
-    return is_pole(low) & (high > 0) & (high == whole(high, "rint")) & (low + high <= 0) & (low > -math.inf)
+    return (
+        is_pole(low)
+        & (high > 0)
+        & (high == round_integral(high, "rint"))
+        & (low + high <= 0)
+        & (low > -math.inf)
+    )
 
 
 @jitable

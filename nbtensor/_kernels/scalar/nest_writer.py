@@ -28,7 +28,7 @@ from nbtensor._kernels.scalar.nest import (
     Total,
 )
 from nbtensor._kernels.scalar.nest_calls import is_for_numpy, through_numpy
-from nbtensor._kernels.scalar.program import in_memory, loaded, spelled, stored
+from nbtensor._kernels.scalar.program import in_memory, loaded, step_source, stored
 
 UNROLLED = 4  # an axis up to this long is unrolled, as for the coordinates of points
 # A loop body up to this long is written twice, for full vectors and for the remainder. That takes longer to
@@ -67,14 +67,14 @@ class LoopBody:
         self.lines += inner.lines if head is None else [f"{head}:", *(f"    {line}" for line in inner.lines)]
 
 
-def identity(combine: str, dtype: DType) -> str:
+def identity_source(combine: str, dtype: DType) -> str:
     """Return source for the value at which a reduction starts."""
     if combine == "max":
         return f"np.{dtype}({int(dtypes.limits(dtype)[0])})"
     return f"np.{dtype}({1 if combine == 'multiply' else 0})"
 
 
-def merged(combine: str, dtype: DType, total: str, term: str) -> str:
+def combine_source(combine: str, dtype: DType, total: str, term: str) -> str:
     """Return source that combines a running `total` with one more `term`."""
     if combine == "max":
         return f"max({total}, {term})"
@@ -170,7 +170,7 @@ class Writer:
 
     def accumulate(self, block: LoopBody, total: str, term: NestValue, combine: str, masked: bool) -> None:
         """Add `term` to an accumulator. `masked` skips inactive lanes, as a reduction across lanes needs."""
-        more = merged(combine, term.dtype, total, self.source(term, block))
+        more = combine_source(combine, term.dtype, total, self.source(term, block))
         block.lines.append(
             f"{total} = {f'select({self.active(block)}, {more}, {total})' if masked else more}"
         )
@@ -257,9 +257,9 @@ class Writer:
             lines, result = through_numpy(value.step, [x for x, _ in operands], lanes, name, self.word)
             home.lines += [*lines, f"{name} = {result}"]
             return
-        exact = f"{name} = {spelled(value.step, operands, False)[0]}"
+        exact = f"{name} = {step_source(value.step, operands, False)[0]}"
         if shortcut and shortcut.required and home.vector_axis in value.axes:
-            fast, holds = spelled(value.step, operands, True)
+            fast, holds = step_source(value.step, operands, True)
             home.lines += [f"{name} = {fast}", f"if any_lane(not {holds}):", f"    {exact}"]
         else:
             home.lines.append(exact)
@@ -269,7 +269,7 @@ class Writer:
         name, over = self.name(), self.nest.over[value]
         short = over[-1:] if self.nest.sizes[over[-1]] <= UNROLLED else []
         own_vectors = self.lanes > 1 and home.vector_axis is None and not short
-        start = identity(value.combine, value.dtype)
+        start = identity_source(value.combine, value.dtype)
         is_vector = own_vectors or home.vector_axis in value.axes
         home.lines.append(f"{name} = {f'splat({start}, {self.lanes})' if is_vector else start}")
         with contextlib.ExitStack() as loops:
@@ -314,7 +314,7 @@ def _live_carries(repeat: Repeat) -> list[int]:
     return [k for k, value in enumerate(repeat.carried) if value in seen]
 
 
-def combined(nest: Nest, out: Output, order: Sequence[int], segment: int) -> tuple[Output, Nest]:
+def split_reduction(nest: Nest, out: Output, order: Sequence[int], segment: int) -> tuple[Output, Nest]:
     """Split a reduction in two: `out` redirected to scratch memory, and the nest that finishes it.
 
     The scratch has its axes in `order`, and holds a partial result for each index of the axis `segment`.

@@ -8,10 +8,10 @@ import numpy as np
 
 from nbtensor._kernels.scalar.coefficients import COS, DIGAMMA_FAR, DIGAMMA_NEAR, SIN
 from nbtensor._kernels.scalar.cost import Cost, costs
-from nbtensor._kernels.scalar.floats import constant, mapped
+from nbtensor._kernels.scalar.floats import constant, tail_variable
 from nbtensor._kernels.scalar.gamma import is_pole
 from nbtensor._kernels.scalar.logarithm import log, log1p
-from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, select, whole
+from nbtensor._runtime.intrinsics import fma, for_width, like, polynomial, round_integral, select
 from nbtensor._runtime.jit import Scalar, jitable
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2 to B16
@@ -39,7 +39,7 @@ def constants(order: int) -> str:
 @jitable
 def _cotangent(x: Scalar) -> Scalar:
     """Return `cot(pi * x)`. The argument is reduced exactly, before it is multiplied by pi."""
-    r = x - whole(x, "rint")
+    r = x - round_integral(x, "rint")
     is_steep = abs(r) < like(x, 0.25)
     angle = like(x, math.pi) * select(is_steep, r, math.copysign(like(x, 0.5), r) - r)
     square = angle * angle
@@ -55,7 +55,7 @@ def digamma_of_positive(x: Scalar) -> Scalar:
     z = select(x < one, x + one, x)
     factor = polynomial(z - like(x, 1.5), for_width(x, DIGAMMA_NEAR))
     near = fma(z - constant(x, ROOT_HIGH) - constant(x, ROOT_LOW), factor, select(x < one, -inverse, 0))
-    far = fma(-inverse, polynomial(mapped(x, 2.0, 1.0), for_width(x, DIGAMMA_FAR)), log(x))
+    far = fma(-inverse, polynomial(tail_variable(x, 2.0, 1.0), for_width(x, DIGAMMA_FAR)), log(x))
     return select(x < like(x, 2), near, far)
 
 

@@ -92,14 +92,14 @@ def formula(
 
 
 @functools.cache
-def named(expression: str, dtype: DType, /, **inputs: DType) -> Program:
+def named_formula(expression: str, dtype: DType, /, **inputs: DType) -> Program:
     """Return a `formula` whose inputs go by these names, for when x, y, z and w are too few."""
     return formula(
         renamed(expression, dict(zip(inputs, _EVERY_NAME, strict=False))), tuple(inputs.values()), dtype
     )
 
 
-def spelled(
+def step_source(
     step: ScalarStep, operands: Sequence[tuple[str, DType]], shortcut: bool
 ) -> tuple[str, str | None]:
     """Return source for `step` applied to these expressions, and for the condition of any shortcut."""

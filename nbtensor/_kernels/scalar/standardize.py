@@ -10,7 +10,7 @@ import functools
 
 from nbtensor._base.dtypes import DType, float64
 from nbtensor._kernels.scalar.fold import Fold, summing
-from nbtensor._kernels.scalar.program import Program, formula, named
+from nbtensor._kernels.scalar.program import Program, formula, named_formula
 from nbtensor._kernels.scalar.recipe import Recipe, Stage
 
 # The numbers of these among a recipe's operands. Only the gradient has the last two.
@@ -67,4 +67,4 @@ def _mean_of(terms: Program) -> Fold:
 
 def _formula_with_moments(expression: str, dtype: DType, source: DType, **others: DType) -> Program:
     """Return the program of an expression in `x`, `mean`, `inverse` and the `others`."""
-    return named(expression, dtype, x=source, mean=float64, inverse=float64, **others)
+    return named_formula(expression, dtype, x=source, mean=float64, inverse=float64, **others)

@@ -170,7 +170,7 @@ def _from_libdevice(name: str, builder: Any, *values: Any) -> Any:
 
 
 @lowers
-def whole(x: Any, mode: Any) -> Any:
+def round_integral(x: Any, mode: Any) -> Any:
     name = constant(mode)
     return x(x, mode), lambda _, builder, x, mode: _from_libdevice(name, builder, x)
 

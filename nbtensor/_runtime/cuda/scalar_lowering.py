@@ -111,7 +111,7 @@ def lookup(table: Any, index: Any) -> Any:
 
 
 @lowers
-def whole(x: Any, mode: Any) -> Any:
+def round_integral(x: Any, mode: Any) -> Any:
     name = f"llvm.{constant(mode)}"
     return x(x, mode), lambda _, builder, x, mode: builder.call(
         builder.module.declare_intrinsic(name, [x.type]), [x]

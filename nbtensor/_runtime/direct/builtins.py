@@ -157,7 +157,7 @@ def lookup(e: Emitter, table: tuple[float, ...], index: Any) -> Any:
 
 
 @builtin
-def whole(e: Emitter, x: Register, mode: str) -> Any:
+def round_integral(e: Emitter, x: Register, mode: str) -> Any:
     return _llvm(mode, e, x)
 
 

@@ -93,7 +93,7 @@ def view_lanes(e: Emitter, x: Register, scalar_type: Any) -> Any:
 
 
 @_builtin
-def picked_lanes(e: Emitter, a: Register, b: Register, lanes: tuple[int, ...]) -> Any:
+def shuffle_pair(e: Emitter, a: Register, b: Register, lanes: tuple[int, ...]) -> Any:
     return e.shuffle(a, lanes, b)
 
 

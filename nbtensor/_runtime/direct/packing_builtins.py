@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor._base.dtypes import float32, uint8
-from nbtensor._runtime.byte_intrinsics import FILLED, NIBBLES, top_place
+from nbtensor._runtime.byte_intrinsics import LINE_FLOATS, NIBBLES, top_place
 from nbtensor._runtime.direct.builtins import builtin
 from nbtensor._runtime.direct.byte_builtins import constant_vector, same_width_op
 from nbtensor._runtime.direct.emitter import Emitter, Register
@@ -15,7 +15,7 @@ from nbtensor._runtime.direct.emitter import Emitter, Register
 
 @builtin
 def fill_line(e: Emitter, to: Register, value: Any) -> None:
-    e.store(to, e.cast(value, float32, FILLED))
+    e.store(to, e.cast(value, float32, LINE_FLOATS))
 
 
 def _nibble_order(distance: int, high_first: bool) -> list[int]:

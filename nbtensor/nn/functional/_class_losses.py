@@ -17,10 +17,10 @@ from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike, as_tensor, device_of, wrap
 from nbtensor._core.tracing import tracing
 from nbtensor._kernels import cpu
-from nbtensor._kernels.scalar.program import Program, named
+from nbtensor._kernels.scalar.program import Program, named_formula
 from nbtensor._ops.chain import chain
 from nbtensor._ops.creation import arange
-from nbtensor._ops.elementwise import evaluated
+from nbtensor._ops.elementwise import evaluate_program
 from nbtensor._ops.index import gather_along
 from nbtensor._ops.selection import where
 from nbtensor._ops.softmax import log_softmax, logsumexp_terms, maximum_and_log_sum, softmax
@@ -38,7 +38,7 @@ from nbtensor.nn.functional._arguments import (
 
 
 def _nll_program(dtype: dtypes.DType) -> Program:
-    return named("np.float64(peak) - x + rest", dtype, x=dtype, peak=dtype, rest=float64)
+    return named_formula("np.float64(peak) - x + rest", dtype, x=dtype, peak=dtype, rest=float64)
 
 
 def _negative_log_likelihood(kernels: Any, x: Array, chosen: Array, labels: Array) -> tuple[Array, ...]:
@@ -58,8 +58,10 @@ def _nll_rule(g: Tensor, x: Tensor, labels: Tensor, maxima: Tensor, logs: Tensor
     if is_recording():
         return chain(g, softmax(x, 1) - (classes == labels))
     gradient = "chain(g, exp_nonpositive(x - peak - rest) - like(x, k == label))"
-    program = named(gradient, x.dtype, x=x.dtype, g=x.dtype, peak=x.dtype, rest=x.dtype, k=int64, label=int64)
-    return evaluated(program, x, g, maxima, as_type(logs, x.dtype), classes, labels)
+    program = named_formula(
+        gradient, x.dtype, x=x.dtype, g=x.dtype, peak=x.dtype, rest=x.dtype, k=int64, label=int64
+    )
+    return evaluate_program(program, x, g, maxima, as_type(logs, x.dtype), classes, labels)
 
 
 # The negative `log_softmax` at the labels. Its inputs are the logits, the logits at the labels, and the

@@ -13,7 +13,7 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive
 from nbtensor._core.state import TensorLike
-from nbtensor._kernels.layout import SlidingWindow
+from nbtensor._kernels.layout import SlidingWindow, SlidingWindows
 from nbtensor._tensor import Tensor
 from nbtensor.nn.functional._arguments import (
     Sizes,
@@ -25,7 +25,6 @@ from nbtensor.nn.functional._arguments import (
 )
 
 Padding: TypeAlias = Sizes | Literal["valid", "same"]
-WindowPair: TypeAlias = tuple[SlidingWindow, SlidingWindow]
 
 
 def _split_groups(weight: Array, groups: int) -> Array:
@@ -38,7 +37,7 @@ def _fill_with_bias(kernels: Any, out: Array, *bias: Array) -> Array:
 
 
 def _forward(
-    kernels: Any, x: Array, weight: Array, *bias: Array, windows: WindowPair, groups: int, shape: Shape
+    kernels: Any, x: Array, weight: Array, *bias: Array, windows: SlidingWindows, groups: int, shape: Shape
 ) -> Array:
     out = targets.empty(shape, x.dtype, x.device)
     if out.size and x.size:
@@ -54,7 +53,7 @@ def _input_gradient(
     cotangent: Array,
     weight: Array,
     *bias: Array,
-    windows: WindowPair,
+    windows: SlidingWindows,
     groups: int,
     shape: Shape,
 ) -> Array:
@@ -68,7 +67,7 @@ def _input_gradient(
 
 
 def _weight_gradient(
-    kernels: Any, x: Array, cotangent: Array, *, windows: WindowPair, groups: int, shape: Shape
+    kernels: Any, x: Array, cotangent: Array, *, windows: SlidingWindows, groups: int, shape: Shape
 ) -> Array:
     if not (x.size and cotangent.size):
         return _fill_with_bias(kernels, targets.empty(shape, x.dtype, x.device))
@@ -76,7 +75,7 @@ def _weight_gradient(
 
 
 def _apply(
-    primitive: Primitive, a: Tensor, b: Tensor, windows: WindowPair, groups: int, shape: Shape
+    primitive: Primitive, a: Tensor, b: Tensor, windows: SlidingWindows, groups: int, shape: Shape
 ) -> Tensor:
     return apply(primitive, a, b, windows=windows, groups=groups, shape=shape)
 

@@ -12,7 +12,7 @@ from nbtensor._core import targets
 from nbtensor._core.apply import apply
 from nbtensor._core.primitive import Primitive, like_first
 from nbtensor._core.state import TensorLike, wrap
-from nbtensor._kernels.scalar.program import Program, named
+from nbtensor._kernels.scalar.program import Program, named_formula
 from nbtensor._tensor import Tensor
 from nbtensor.nn._random import generator
 from nbtensor.nn.functional._arguments import as_floats, as_fraction, maybe_inplace
@@ -26,7 +26,9 @@ def _dropout_program(dtype: dtypes.DType, p: float) -> tuple[Program, Array, Arr
     """Return the scalar program, and its last two operands: the threshold and the scale."""
     number = dtypes.computed(dtype)
     source = "select(random_bits(key, start + step) < threshold, like(scale, 0), x * scale)"
-    program = named(source, dtype, x=dtype, start=int64, step=int64, key=int64, threshold=int64, scale=number)
+    program = named_formula(
+        source, dtype, x=dtype, start=int64, step=int64, key=int64, threshold=int64, scale=number
+    )
     return program, np.array(round(p * 2**32)), np.array(1 / (1 - p) if p < 1 else 0, number)
 
 
