@@ -16,8 +16,8 @@ _IGNORED_OPCODES = {
 }  # fmt: skip
 _VARIABLES = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "STORE_ATTR", "DELETE_ATTR"}
-_FIELD = re.compile(r"\{\w*(\[\w*\])*\.\w")  # a format field such as "{0.name}" or "{0[1].name}"
-_CONVERSION = re.compile(r"%(\(\w*\))?[-\d.]*[sra]")  # "%s", "%r" or "%a", which calls `str` or `repr`
+_FIELD = re.compile(r"\{\w*(\[[^]]*\])*\.\w")  # a format field such as "{0.name}" or "{0[1].name}"
+_CONVERSION = re.compile(r"%(\([^)]*\))?[-+#*\d.]*[sra]")  # "%s", "%r" or "%a", which calls `str` or `repr`
 _LAYOUT, _TRANSPOSES = {"dtype", "itemsize", "nbytes", "ndim", "shape", "size"}, {"T", "mT"}
 
 
@@ -66,7 +66,7 @@ def usage_of(code: CodeType, file: str) -> NameUsage:
             elif name == "LOAD_CONST" and formats_attributes(argument):
                 attributes.add("__getattribute__")
             elif name.startswith(("FORMAT_", "CONVERT_")) or (
-                name == "LOAD_CONST" and _is_percent_format(argument)
+                name == "LOAD_CONST" and is_percent_format(argument)
             ):
                 attributes.add("format")
             elif name == "MATCH_CLASS":  # which reads attributes whose names are constants
@@ -89,12 +89,23 @@ def names_in(code: CodeType) -> set[str]:
 
 
 def formats_attributes(value: object) -> bool:
-    """Whether `value` is a string whose `format` method would read an attribute of an argument."""
-    return type(value) is str and _FIELD.search(value) is not None
+    """Whether `value` is or holds a string whose `format` method would read an attribute of an argument."""
+    return any(map(_FIELD.search, _strings_in(value)))
 
 
-def _is_percent_format(constant: object) -> bool:
-    return type(constant) is str and _CONVERSION.search(constant) is not None
+def is_percent_format(value: object) -> bool:
+    """Whether `value` is or holds a string whose `%` operator would call `str` or `repr`."""
+    return any(map(_CONVERSION.search, _strings_in(value)))
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    """Yield `value` if it is a string, or else the strings within a tuple or a frozenset."""
+    kind = type(value)
+    if issubclass(kind, str):
+        yield value
+    elif kind is tuple or kind is frozenset:
+        for item in value:
+            yield from _strings_in(item)
 
 
 def span_at(code: CodeType, offset: int) -> SourceSpan:

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import collections
+import operator
 import types
 from typing import Any, NamedTuple
 
 from nbtensor._base.diagnostics import Location
-from nbtensor._compile.bytecode import LoadSite, NameUsage, names_in, usage_of
-from nbtensor._compile.purity import FORMATTING, REFLECTION
+from nbtensor._compile.bytecode import (
+    LoadSite,
+    NameUsage,
+    formats_attributes,
+    is_percent_format,
+    names_in,
+    usage_of,
+)
+from nbtensor._compile.purity import FORMATTING, REFLECTION, is_library
+
+_C_CALLABLES = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.MethodWrapperType,
+)
 
 
 class Origin(NamedTuple):
@@ -47,6 +62,25 @@ class CodeAnalysis:
             for name, loads in usage.loads.items():
                 self.loads[name] += loads
         return usage
+
+    def add_value(self, value: Any) -> None:
+        """Note whether `value` lets code format objects or read attributes, though no bytecode says so.
+
+        It may be a format string, an `attrgetter`, or a function such as `repr` under another name.
+        """
+        kind = type(value)
+        if kind is operator.attrgetter:
+            self.globals.add("getattr")
+        elif issubclass(kind, _C_CALLABLES) or (
+            (kind is type or kind is types.FunctionType) and is_library(value.__module__)
+        ):
+            if value.__name__ in REFLECTION or value.__name__ in FORMATTING:
+                self.globals.add(value.__name__)
+        elif not self.formats:
+            if is_percent_format(value):
+                self.globals.add("format")
+        elif formats_attributes(value):
+            self.globals.add("getattr")
 
     def add_library_class(self, kind: type) -> None:
         """Add the names that the methods and properties of `kind` use to `library_attributes`."""

@@ -14,7 +14,6 @@ from __future__ import annotations
 import builtins
 import collections
 import enum
-import operator
 import sys
 import types
 from collections.abc import Iterable, Sequence
@@ -23,7 +22,6 @@ from typing import Any
 import numpy as np
 
 from nbtensor._base.dtypes import Array
-from nbtensor._compile.bytecode import formats_attributes
 from nbtensor._compile.code_analysis import CodeAnalysis, Origin
 from nbtensor._compile.guard_code import GuardCode
 from nbtensor._compile.introspection import (
@@ -41,7 +39,6 @@ from nbtensor._compile.introspection import (
 )
 from nbtensor._compile.purity import (
     COPIERS,
-    REFLECTION,
     is_immutable,
     is_library,
     is_pure,
@@ -121,8 +118,7 @@ class Guards(GuardCode):
         kind = type(value)
         if self.obstacle is not None:
             return None
-        if kind is operator.attrgetter or (formats_attributes(value) and self.analysis.formats):
-            self.analysis.globals.add("getattr")  # it reads attributes that no bytecode names
+        self.analysis.add_value(value)
         if is_immutable(value) or value is MISSING:
             return self._equal(source, value, origin)
         if issubclass(kind, types.ModuleType):
@@ -215,9 +211,7 @@ class Guards(GuardCode):
             return issubclass(kind, IMPLEMENTED_IN_C) or (private and not hasattr(kind, "_guarded"))
         if not is_pure(module_name, value.__name__):
             self._refuse(origin, f"{module_name}.{value.__name__}".removeprefix("builtins."))
-        if value.__name__ in REFLECTION:
-            self.analysis.globals.add(value.__name__)
-        elif (module_name, value.__name__) in COPIERS:
+        if (module_name, value.__name__) in COPIERS:
             self.analysis.globals.add("vars")
         return True
 
@@ -265,6 +259,7 @@ class Guards(GuardCode):
     def _sequence(self, source: str, items: tuple[Any, ...], origin: Origin, keys: Iterable[Any]) -> None:
         """Guard the length and the `items` of a list or a tuple. `keys` name the items in messages."""
         if len(items) > 8 and is_immutable(items):  # one comparison is shorter than a line for each
+            self.analysis.add_value(items)
             return self._equal(f"tuple({source})", items, origin)
         variable = f"v{len(self.lines)}"
         self.check(f"len({variable} := {source}) != {len(items)}", origin)

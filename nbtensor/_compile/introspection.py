@@ -34,6 +34,7 @@ WRAPPERS = {
 }
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
 _IGNORED_METHODS = {"__del__", "__init_subclass__", "__getstate__", "__setstate__", "__annotate_func__"}
+_INTERNALS = {"_abc_impl", "_member_type_", "_value_repr_"}  # `abc` and `enum` set these, from the bases
 TEXT_METHODS = {"__repr__", "__str__"}
 
 
@@ -66,7 +67,7 @@ def may_be_used(name: str, value: Any, is_made: bool, is_named: Any) -> bool:
     `is_made` says that the code may construct the class, and `is_named` that it names the attribute.
     """
     if not (name.startswith("__") and name.endswith("__")):
-        return bool(is_named) and name != "_abc_impl" and type(value).__name__ != "_tuplegetter"
+        return bool(is_named) and name not in _INTERNALS and type(value).__name__ != "_tuplegetter"
     if name in _CONSTRUCTORS:
         return is_made
     # A dataclass's methods are generated from a string.

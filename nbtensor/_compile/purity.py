@@ -31,7 +31,10 @@ REFLECTION = {
     "fields", "getattr", "hasattr", "methodcaller", "setattr", "vars",
 }  # fmt: skip
 # With one of these, code may call the `__repr__` or `__str__` of anything.
-FORMATTING = {"ascii", "format", "format_map", "repr", "str"}
+FORMATTING = {
+    "__repr__", "__str__", "ascii", "format", "format_map", "repr", "safe_substitute", "str", "substitute",
+    "vformat",
+}  # fmt: skip
 # These read every attribute of what they are given.
 COPIERS = {("copy", "copy"), ("copy", "deepcopy"), ("copy", "replace"), ("dataclasses", "replace")}
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import enum
+import functools
 import importlib
 import math
 import operator
+import string
 import sys
 import time
 import types
@@ -303,6 +305,83 @@ def test_an_attribute_that_only_a_string_names_is_guarded(text):
     assert function(T(1.0)).item() == replayed(function, T(1.0)).item() == 2
     settings.method = "abcd"
     assert function(T(1.0)).item() == 4
+
+
+class Labelled:
+    def __init__(self):
+        self.caption = "ab"
+
+    def __repr__(self):
+        return self.caption
+
+
+def _holding(held, use):
+    return lambda s: use(held, s)
+
+
+@pytest.mark.parametrize(
+    ("held", "use"),
+    [
+        (string.Template("$a"), lambda t, s: t.substitute(a=s)),
+        (string.Template("$a").safe_substitute, lambda f, s: f(a=s)),
+        (string.Formatter(), lambda f, s: f.vformat("{0}", (s,), {})),
+        ("%s", operator.mod),
+        ("%+s", operator.mod),
+        ("%(a b)s", lambda t, s: t % {"a b": s}),
+        ("{}".format, operator.call),
+        (str, operator.call),
+        (repr, operator.call),
+        (None, lambda _, s: s.__repr__()),
+        (0, lambda k, s: ("%s", "%r")[k] % s),
+    ],
+)
+def test_an_attribute_that_only_indirect_formatting_reads_is_guarded(held, use):
+    labelled, text = Labelled(), _holding(held, use)
+    function = nbt.fuse(lambda x: x * len(text(labelled)), strict=True)
+    assert function(T(1.0)).item() == replayed(function, T(1.0)).item() == 2
+    labelled.caption = "abcd"
+    assert function(T(1.0)).item() == 4
+
+
+@pytest.mark.parametrize(
+    ("held", "use"),
+    [
+        ("{0.caption}".format, operator.call),
+        (functools.partial(str.format, "{0.caption}"), operator.call),
+        (("{0.caption}",), lambda t, s: t[0].format(s)),
+        (["{0.caption}"] * 9, lambda t, s: t[0].format(s)),
+        (np.str_("{0.caption}"), lambda t, s: t.format(s)),
+        ("{0[a b].caption}", lambda t, s: t.format({"a b": s})),
+        ("{0.caption}", lambda t, s: string.Formatter().vformat(t, (s,), {})),
+        (None, lambda _, s, t="{0.caption}": t.format(s)),
+        (0, lambda k, s: ("{0.caption}", "")[k].format(s)),
+        (object.__getattribute__, lambda f, s: f(s, "caption")),
+        (operator.attrgetter, lambda f, s: f("caption")(s)),
+    ],
+)
+def test_an_attribute_that_only_a_held_string_names_is_guarded(held, use):
+    plain, text = type("Plain", (), {})(), _holding(held, use)
+    plain.caption = "ab"
+    function = nbt.fuse(lambda x: x * len(text(plain)), strict=True)
+    assert function(T(1.0)).item() == replayed(function, T(1.0)).item() == 2
+    plain.caption = "abcd"
+    assert function(T(1.0)).item() == 4
+
+
+def test_a_string_that_is_never_formatted_leaves_other_attributes_unguarded():
+    labelled, patterns = Labelled(), ("{0.caption}", "10% slower")
+    labelled.rate, labelled.clock = 2.0, time.time
+    function = nbt.fuse(lambda x: x * labelled.rate * len(patterns), strict=True)
+    assert function(T(1.0)).item() == 4
+    labelled.caption = "abcd"
+    assert replayed(function, T(1.0)).item() == 4
+
+
+@pytest.mark.parametrize("base", [enum.IntEnum, enum.StrEnum])
+def test_an_enum_does_not_count_as_formatting(base):
+    mode, settings = base("Mode", "FAST SLOW"), types.SimpleNamespace(rate=2.0, clock=time.time)
+    function = nbt.fuse(lambda x, s: x * s.rate if mode.FAST != mode.SLOW else x, strict=True)
+    assert function(T(1.0), settings).item() == replayed(function, T(1.0), settings).item() == 2
 
 
 def test_what_a_member_of_an_enum_holds_is_guarded():
