@@ -365,11 +365,12 @@ class Guards(GuardCode):
             return
         self._members.add(id(member))
         self._class(type(member), origin, False)
-        attributes = vars(member)
+        attributes, scope = vars(member), self.constant(vars(member))
+        self.check(f"len({scope}) != {len(attributes)}", origin)
         names = [name for name in self._readable(attributes) if not name[0] == name[-1] == "_"]
         if not (self.analysis.attributes.isdisjoint(("value", "_value_")) or is_immutable(member._value_)):
             names.append("_value_")
-        self._entries(self.constant(attributes), attributes, names, origin)
+        self._entries(scope, attributes, names, origin)
 
     def _class(self, kind: type, origin: Origin, is_called: bool) -> None:
         """Guard the attributes of `kind` and its bases. Constructors count only if the class `is_called`."""

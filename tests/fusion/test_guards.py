@@ -397,6 +397,15 @@ def test_what_a_member_of_an_enum_holds_is_guarded():
     assert function(T(1.0)).item() == 15
 
 
+def test_an_attribute_that_a_member_of_an_enum_gains_is_guarded():
+    mode = enum.Enum("Mode", "FAST")
+    mode.gain = 1.0
+    function = nbt.fuse(lambda x: x * mode.FAST.gain, strict=True)
+    assert function(T(1.0)).item() == replayed(function, T(1.0)).item() == 1
+    mode.FAST.gain = 5.0
+    assert function(T(1.0)).item() == 5
+
+
 def test_an_attribute_that_only_a_comparison_reads_is_guarded():
     settings, default = types.SimpleNamespace(rate=1), types.SimpleNamespace(rate=1)
     function = nbt.fuse(lambda x: x if settings == default else -x, strict=True)
