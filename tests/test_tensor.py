@@ -1,6 +1,7 @@
 """`Tensor` itself: construction, dtypes, devices, operators and Python's protocols."""
 
 import copy
+import enum
 import operator
 import pickle
 import sys
@@ -150,3 +151,11 @@ def test_tools_that_probe_every_module_get_attribute_errors():
     nbt.fuse(nbt.exp)(nbt.ones(1))
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("nbtensor")]
     assert [module for module in modules if hasattr(module, "torch")] == []
+
+
+@pytest.mark.parametrize("kind", [enum.IntEnum, enum.IntFlag])
+def test_a_member_of_an_integer_enum_is_a_number(kind):
+    member, values = kind("Level", {"HIGH": 4}).HIGH, np.arange(3, dtype=np.int32)
+    np.testing.assert_array_equal((nbt.asarray(values) * member).numpy(), values * member, strict=True)
+    assert nbt.asarray([member, 1]).tolist() == [4, 1]
+    assert nbt.fuse(lambda x: x + member, strict=True)(values).tolist() == [4, 5, 6]

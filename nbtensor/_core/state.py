@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import UserString
 from collections.abc import Mapping
+from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -190,7 +191,8 @@ def _is_sequence(value: Any) -> bool:
     if kind in (list, tuple):
         return True
     listed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not hasattr(kind, "__array__")
-    if not listed or isinstance(value, str | UserString | range | Mapping) or arrow.is_producer(value):
+    # A member of an enum only seems to have those methods, which belong to its metaclass.
+    if not listed or isinstance(value, str | UserString | range | Mapping | Enum) or arrow.is_producer(value):
         return False
     with contextlib.suppress(TypeError), memoryview(value):
         return False
