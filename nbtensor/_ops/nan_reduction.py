@@ -7,13 +7,16 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from nbtensor._base import dtypes, shapes
+from nbtensor._base.devices import CPU
 from nbtensor._base.dtypes import float64
 from nbtensor._base.shapes import Axes, Shape
 from nbtensor._core.apply import check, raiser
 from nbtensor._core.state import TensorLike, as_tensor
+from nbtensor._core.tracing import tracing
 from nbtensor._kernels.cpu import small_statistics
 from nbtensor._kernels.scalar.fold import extreme_number, position_of_number, summing
 from nbtensor._kernels.scalar.program import formula
@@ -297,7 +300,11 @@ def _checked_position(
     x, axis = as_tensor(x, op.name), None if axis is None else shapes.as_int(axis, "axis", op.name)
     index, first = op(x, axis, keepdims), slice(1) if keepdims else 0
     key = (first,) * x.ndim if axis is None else (*[slice(None)] * (axis % x.ndim), first)
-    check(isnan(x[key]) & (index == 0), raiser(ValueError, f"{op.name}: a slice holds nothing but NaN"))
+    report = raiser(ValueError, f"{op.name}: a slice holds nothing but NaN")
+    if tracing() is not None or x._device is not CPU:
+        check(isnan(x[key]) & (index == 0), report)
+    elif np.count_nonzero(np.isnan(x._array[key]) & (index._array == 0)):  # bare arrays are quicker
+        report()
     return store_if_out(index, out, op.name)
 
 

@@ -88,6 +88,17 @@ def test_nanargmax_raises_only_for_a_slice_that_is_all_nan(transform):
         find(nbt.Tensor([[1.0, 2.0], [np.nan, np.nan]]))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("axis", [None, 0, -1])
+def test_nanargmin_finds_an_all_nan_slice_along_any_axis(axis, keepdims, dtype):
+    x = nbt.Tensor([[np.nan, 2.0], [1.0, np.nan]], dtype)
+    expected = np.nanargmin(np.asarray(x, float), axis, keepdims=keepdims)
+    assert_same(nbt.nanargmin(x, axis, keepdims=keepdims), np.asarray(expected))
+    with pytest.raises(ValueError, match="nothing but NaN"):
+        nbt.nanargmin(x * np.nan, axis, keepdims=keepdims)
+
+
 def test_a_reduction_with_an_identity_skips_what_a_traced_mask_leaves_out():
     def statistics(x):
         rows = x[x[:, 0] > 0]
