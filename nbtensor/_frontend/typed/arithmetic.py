@@ -110,9 +110,9 @@ class Arithmetic:
         if name in _COMPARISONS.values() and {x.dtype for x in values} == {int64, uint64}:
             return b.call(scalar_ops.BY_NAME[name], *values)
         x, *rest = [b.cast(y, bool_ if name in _LOGICAL else dtype) for y in values]
-        if name in ("rad2deg", "deg2rad"):
+        if name in ("rad2deg", "deg2rad") and not rest:  # with more operands, the op itself raises
             return x * constant(180 / math.pi if name == "rad2deg" else math.pi / 180, dtype)
-        if name == "exp2":
+        if name == "exp2" and not rest:
             return self._power(dtype, constant(2.0), x)
         if name in ("fmax", "fmin"):
             return b.select(
