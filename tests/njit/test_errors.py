@@ -57,6 +57,7 @@ def test_an_error_at_run_time_names_the_line(line, kind, message):
         ("total += np.linalg.norm(x.reshape(2, 3), 1, axis=(0, 1))", "is a matrix norm"),
         ("total += nbt.deg2rad(total, 2)", "takes 1 positional argument"),
         ("total += math.exp2(total, 2)", "takes 1 positional argument"),
+        ("np.max(x.reshape(2, 3), 0, x[:3])", r"only as np.max\(a, axis=None, \*, keepdims=False\)"),
         ("total, _ = 1, 2, 3", "needs 2 values, but gets 3"),
         ("total += later; later = 1", "`later` has no value"),
         ("total += np.reciprocal(n)", "needs floats"),

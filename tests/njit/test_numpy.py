@@ -121,3 +121,15 @@ def test_order_among_ties_and_nan():
 def test_our_extremes_propagate_nan_in_a_scalar_function():
     extremes = nbt.elementwise(lambda x: (nbt.max((2.0, x)), nbt.min((2.0, x))))
     np.testing.assert_array_equal(extremes([1.0, np.nan]), [[2, np.nan], [1, np.nan]])
+
+
+def assert_same_as_python(function, *arguments):
+    for found, wanted in zip(nbt.njit(function)(*arguments), function(*arguments), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-12, strict=True)
+
+
+def test_a_reduction_returns_the_dtype_that_it_is_given():
+    def reduced(u):
+        return u.sum(dtype=np.uint8), u.prod(0, np.int16), u.sum(1, bool), u.mean(dtype=np.int64)
+
+    assert_same_as_python(reduced, np.array([[200, 3], [200, 254]], np.uint8))

@@ -39,6 +39,7 @@ _SYNONYMS = {
     "asanyarray": "asarray",
     "concat": "concatenate",
 }
+_TAKE_DTYPE = ("mean", "prod", "sum")  # the third parameter of NumPy's other reductions is `out`
 _VARIADIC_METHODS = ("reshape", "transpose")  # these take a tuple, or its items one by one
 _LOOPS = {name: getattr(module, name) for module in (numpy_loops, linalg_loops) for name in module.__all__}
 _LOOPS["python_extreme"] = numpy_loops.python_extreme
@@ -71,9 +72,9 @@ class NumPy:
 
     def call(self, name: str, values: Sequence[Any], options: dict[str, Any]) -> Any:
         name = _SYNONYMS.get(name, name)
-        own = (
-            functools.partial(self._reduce, name) if name in REDUCTIONS else getattr(self, f"np_{name}", None)
-        )
+        own = getattr(self, f"np_{name}", None)
+        if name in REDUCTIONS:
+            own = functools.partial(self._reduce_as if name in _TAKE_DTYPE else self._reduce, name)
         if own is not None:
             check_arguments(f"np.{name}", own, values, options)
             return own(*values, **options)
@@ -364,10 +365,15 @@ class NumPy:
         scale = dtype_of(a).type(10.0**digits) if dtype_of(a).kind == "f" else 10.0**digits
         return self.cast(ufunc("divide", ufunc("round", ufunc("multiply", a, scale)), scale), dtype_of(a))
 
-    def _reduce(
+    def _reduce_as(
         self, name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
     ) -> Any:
-        x = self._operand(a) if dtype is None else self.np_astype(a, dtype)
+        if dtype is None:
+            return self._reduce(name, a, axis, keepdims=keepdims)
+        return self.np_astype(self._reduce(name, self.np_astype(a, dtype), axis, keepdims=keepdims), dtype)
+
+    def _reduce(self, name: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        x = self._operand(a)
         rank = len(shape_of(x))
         if axis is None:
             axis = tuple(range(rank))
