@@ -133,3 +133,20 @@ def test_a_reduction_returns_the_dtype_that_it_is_given():
         return u.sum(dtype=np.uint8), u.prod(0, np.int16), u.sum(1, bool), u.mean(dtype=np.int64)
 
     assert_same_as_python(reduced, np.array([[200, 3], [200, 254]], np.uint8))
+
+
+def test_narrow_and_unsigned_integers_wrap_only_where_numpys_do():
+    def narrow(u, i, j):
+        return (
+            np.average(u, weights=u),
+            np.linspace(u[0], u[1], 4),
+            np.roll(np.arange(7), u[1]),
+            np.diag(u, u[1]),
+            np.eye(5, k=u[1]),
+            np.cross(u[:3], u[1:]),
+            np.isclose(j, i, 0.1),
+            np.fmod(i[:, None], j),
+        )
+
+    signed = np.array([[-128, 100, 127, -5], [-127, -128, 5, -1]], np.int8)
+    assert_same_as_python(narrow, np.array([200, 3, 100, 255], np.uint8), *signed)

@@ -118,6 +118,10 @@ class Arithmetic:
             return b.select(
                 b.not_equal(x, x), rest[0], (b.maximum if name == "fmax" else b.minimum)(x, *rest)
             )
+        if name == "fmod" and dtype.kind == "i":  # the most negative integer has no absolute value
+            floored = b.call(scalar_ops.remainder, x, *rest)
+            is_opposite = b.not_equal(floored, 0) & b.not_equal(x < 0, floored < 0)
+            return b.select(is_opposite, floored - rest[0], floored)
         if name == "fmod":
             size = b.call(scalar_ops.remainder, b.call(scalar_ops.abs, x), b.call(scalar_ops.abs, *rest))
             return b.select(x < 0, b.call(scalar_ops.negative, size), size)

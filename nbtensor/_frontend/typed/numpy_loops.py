@@ -53,7 +53,7 @@ def arange(start, stop=None, step=1, dtype=None):
 
 
 def linspace(start, stop, num=50):
-    out = np.empty(num)
+    out, start, stop = np.empty(num), float(start), float(stop)
     for k in range(num):
         out[k] = stop if k == num - 1 and k > 0 else start + k * ((stop - start) / max(num - 1, 1))
     return out
@@ -61,7 +61,7 @@ def linspace(start, stop, num=50):
 
 def eye(N, M=None, k=0, dtype=None):
     out = np.zeros((N, N if M is None else M), dtype)
-    for i in range(max(0, -k), min(N, out.shape[1] - k)):
+    for i in range(max(0, 0 - k), min(N, out.shape[1] - k)):
         out[i, i + k] = 1
     return out
 
@@ -71,7 +71,7 @@ def identity(n, dtype=None):
 
 
 def diag(v, k=0):
-    row, column = max(-k, 0), max(k, 0)
+    row, column = max(0 - k, 0), max(k, 0)  # `-k` would wrap if it is unsigned
     if v.ndim == 1:
         out = np.zeros((len(v) + abs(k), len(v) + abs(k)), v.dtype)
         for i in range(len(v)):
@@ -121,7 +121,7 @@ def repeat(a, repeats):
 
 def roll(a, shift):
     flat = a.ravel()
-    cut = -shift % max(len(flat), 1)
+    cut = (0 - shift) % max(len(flat), 1)  # `-shift` would wrap if it is unsigned
     return np.concatenate((flat[cut:], flat[:cut])).reshape(a.shape)
 
 
@@ -296,6 +296,8 @@ def average(a, *, weights=None):
         return a.mean()
     if a.shape != weights.shape:
         raise ValueError("np.average needs weights of the same shape as the array")
+    if a.dtype.kind != "f" and weights.dtype.kind != "f":  # their products could overflow
+        return np.sum(as_floats(a) * weights) / np.sum(as_floats(weights))
     return np.sum(a * weights) / np.sum(weights)
 
 
@@ -368,7 +370,7 @@ def histogram(a, bins=10, range=None):
 
 
 def isclose(a, b, rtol=1e-05, atol=1e-08):
-    return (a == b) | ((np.abs(a * 1.0 - b) <= atol + rtol * np.abs(b)) & np.isfinite(b))
+    return (a == b) | ((np.abs(a * 1.0 - b) <= atol + rtol * np.abs(b * 1.0)) & np.isfinite(b))
 
 
 # Products
@@ -399,4 +401,6 @@ def cross(a, b):
         a[..., 2] * b[..., 0] - a[..., 0] * b[..., 2],
         a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0],
     )
-    return np.array(parts) if np.ndim(parts[0]) == 0 else np.stack(parts, -1)
+    if np.ndim(parts[0]) == 0:
+        return np.array(parts, np.multiply(a[0], b[0]).dtype)  # operators widen scalars, and ufuncs do not
+    return np.stack(parts, -1)
