@@ -2,6 +2,8 @@
 
 # ruff: noqa: E501
 
+import math
+
 import numpy as np
 import pytest
 
@@ -150,3 +152,7 @@ def test_narrow_and_unsigned_integers_wrap_only_where_numpys_do():
 
     signed = np.array([[-128, 100, 127, -5], [-127, -128, 5, -1]], np.int8)
     assert_same_as_python(narrow, np.array([200, 3, 100, 255], np.uint8), *signed)
+
+
+def test_the_hypot_of_one_number_is_its_magnitude():
+    assert nbt.njit(lambda x: math.hypot(x))(-2.0) == 2

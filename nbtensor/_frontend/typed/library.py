@@ -233,7 +233,9 @@ class Library:
         if name == "log" and len(values) == 2:
             return self.operate(operator.truediv, *(self._call_math(name, x) for x in values))
         if name == "hypot":
-            return functools.reduce(functools.partial(self.arithmetic.ufunc, name), operands)
+            return functools.reduce(
+                functools.partial(self.arithmetic.ufunc, name), operands if operands[1:] else [*operands, 0]
+            )
         if name == "gamma":
             return self.b.call(gamma, *operands)
         if name in ("factorial", "comb"):
