@@ -156,3 +156,7 @@ def test_narrow_and_unsigned_integers_wrap_only_where_numpys_do():
 
 def test_the_hypot_of_one_number_is_its_magnitude():
     assert nbt.njit(lambda x: math.hypot(x))(-2.0) == 2
+
+
+def test_clip_with_no_bounds_makes_a_copy():
+    check(function_of("z = np.clip(x, None, None)\nz[0] = 5\nreturn z"), *ARGUMENTS, order=0)

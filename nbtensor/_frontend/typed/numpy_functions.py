@@ -352,6 +352,8 @@ class NumPy:
         )
 
     def np_clip(self, a: Any, a_min: Any, a_max: Any) -> Any:
+        if a_min is None and a_max is None:
+            return self.np_copy(a)
         for name, bound in (("maximum", a_min), ("minimum", a_max)):
             if bound is not None:
                 is_weak = dtype_of(a).kind == "f" and not isinstance(bound, ARRAYS)
