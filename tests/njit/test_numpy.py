@@ -160,3 +160,9 @@ def test_the_hypot_of_one_number_is_its_magnitude():
 
 def test_clip_with_no_bounds_makes_a_copy():
     check(function_of("z = np.clip(x, None, None)\nz[0] = 5\nreturn z"), *ARGUMENTS, order=0)
+
+
+@pytest.mark.parametrize("arguments", ["x / 0, 3", "x, 3, (1, 0)", "x, -np.sort(y)"])
+def test_a_histogram_refuses_the_bins_that_numpy_does(arguments):
+    with pytest.raises(ValueError, match=r"np\.histogram needs"):
+        nbt.njit(function_of(f"return np.histogram({arguments})"))(*ARGUMENTS)

@@ -354,10 +354,14 @@ def bincount(x, weights=None, minlength=0):
 def histogram(a, bins=10, range=None):
     if np.ndim(bins) == 0:
         low, high = (a.min(), a.max()) if range is None else range
+        if not -np.inf < low <= high < np.inf:
+            raise ValueError("np.histogram needs a finite range, with its lower bound first")
         widening = 0.5 * (low == high)
         edges = np.linspace(low - widening, high + widening, bins + 1)
     else:
         edges = bins.copy()
+        if np.any(edges[1:] < edges[:-1]):
+            raise ValueError("np.histogram needs the edges of its bins in increasing order")
     counts = np.zeros(len(edges) - 1, np.int64)
     first, last, density = edges[0], edges[-1], len(counts) / (edges[-1] - edges[0])
     for x in a.ravel():
