@@ -2,6 +2,8 @@
 
 # ruff: noqa: E501
 
+import math
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,46 @@ def test_order_among_ties_and_nan():
 def test_our_extremes_propagate_nan_in_a_scalar_function():
     extremes = nbt.elementwise(lambda x: (nbt.max((2.0, x)), nbt.min((2.0, x))))
     np.testing.assert_array_equal(extremes([1.0, np.nan]), [[2, np.nan], [1, np.nan]])
+
+
+def assert_same_as_python(function, *arguments):
+    for found, wanted in zip(nbt.njit(function)(*arguments), function(*arguments), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-12, strict=True)
+
+
+def test_a_reduction_returns_the_dtype_that_it_is_given():
+    def reduced(u):
+        return u.sum(dtype=np.uint8), u.prod(0, np.int16), u.sum(1, bool), u.mean(dtype=np.int64)
+
+    assert_same_as_python(reduced, np.array([[200, 3], [200, 254]], np.uint8))
+
+
+def test_narrow_and_unsigned_integers_wrap_only_where_numpys_do():
+    def narrow(u, i, j):
+        return (
+            np.average(u, weights=u),
+            np.linspace(u[0], u[1], 4),
+            np.roll(np.arange(7), u[1]),
+            np.diag(u, u[1]),
+            np.eye(5, k=u[1]),
+            np.cross(u[:3], u[1:]),
+            np.isclose(j, i, 0.1),
+            np.fmod(i[:, None], j),
+        )
+
+    signed = np.array([[-128, 100, 127, -5], [-127, -128, 5, -1]], np.int8)
+    assert_same_as_python(narrow, np.array([200, 3, 100, 255], np.uint8), *signed)
+
+
+def test_the_hypot_of_one_number_is_its_magnitude():
+    assert nbt.njit(lambda x: math.hypot(x))(-2.0) == 2
+
+
+def test_clip_with_no_bounds_makes_a_copy():
+    check(function_of("z = np.clip(x, None, None)\nz[0] = 5\nreturn z"), *ARGUMENTS, order=0)
+
+
+@pytest.mark.parametrize("arguments", ["x / 0, 3", "x, 3, (1, 0)", "x, -np.sort(y)"])
+def test_a_histogram_refuses_the_bins_that_numpy_does(arguments):
+    with pytest.raises(ValueError, match=r"np\.histogram needs"):
+        nbt.njit(function_of(f"return np.histogram({arguments})"))(*ARGUMENTS)

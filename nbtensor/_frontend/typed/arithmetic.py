@@ -110,14 +110,18 @@ class Arithmetic:
         if name in _COMPARISONS.values() and {x.dtype for x in values} == {int64, uint64}:
             return b.call(scalar_ops.BY_NAME[name], *values)
         x, *rest = [b.cast(y, bool_ if name in _LOGICAL else dtype) for y in values]
-        if name in ("rad2deg", "deg2rad"):
+        if name in ("rad2deg", "deg2rad") and not rest:  # with more operands, the op itself raises
             return x * constant(180 / math.pi if name == "rad2deg" else math.pi / 180, dtype)
-        if name == "exp2":
+        if name == "exp2" and not rest:
             return self._power(dtype, constant(2.0), x)
         if name in ("fmax", "fmin"):
             return b.select(
                 b.not_equal(x, x), rest[0], (b.maximum if name == "fmax" else b.minimum)(x, *rest)
             )
+        if name == "fmod" and dtype.kind == "i":  # the most negative integer has no absolute value
+            floored = b.call(scalar_ops.remainder, x, *rest)
+            is_opposite = b.not_equal(floored, 0) & b.not_equal(x < 0, floored < 0)
+            return b.select(is_opposite, floored - rest[0], floored)
         if name == "fmod":
             size = b.call(scalar_ops.remainder, b.call(scalar_ops.abs, x), b.call(scalar_ops.abs, *rest))
             return b.select(x < 0, b.call(scalar_ops.negative, size), size)
