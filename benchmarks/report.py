@@ -71,7 +71,7 @@ def summary_table(results):
         ]
         for work, peer, ratios in comparisons
     ]
-    return markdown(["Work", "Against", "Speedup", "Range", "Rows that we lose"], rows, text_columns=2)
+    return markdown(["Work", "Against", "Speedup", "Range", "Slower on"], rows, text_columns=2)
 
 
 def draw_chart(ratios, path):
