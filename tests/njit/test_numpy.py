@@ -158,6 +158,11 @@ def test_the_hypot_of_one_number_is_its_magnitude():
     assert nbt.njit(lambda x: math.hypot(x))(-2.0) == 2
 
 
+@pytest.mark.parametrize("x", [np.arange(3), np.float32([0.5, 1.5]), 3])
+def test_rint_always_gives_floats(x):
+    np.testing.assert_array_equal(nbt.njit(lambda x: np.rint(x))(x), np.rint(x), strict=True)
+
+
 def test_clip_with_no_bounds_makes_a_copy():
     check(function_of("z = np.clip(x, None, None)\nz[0] = 5\nreturn z"), *ARGUMENTS, order=0)
 

@@ -85,9 +85,12 @@ class NumPy:
         if (ours := ufunc_name(name)) is None or not isinstance(ufunc := getattr(np, name), np.ufunc):
             return NotImplemented
         if not ufunc.nin <= len(values) <= ufunc.nin + ("out" not in options) or options.keys() - {"out"}:
-            operands = "x" if ufunc.nin == 1 else "x1, x2"
-            raise TypeError(f"np.{name} can be compiled only as np.{name}({operands}, out=None)")
-        return self._ufunc(ours, values[: ufunc.nin], *values[ufunc.nin :], **options)
+            parameters = "x" if ufunc.nin == 1 else "x1, x2"
+            raise TypeError(f"np.{name} can be compiled only as np.{name}({parameters}, out=None)")
+        operands = values[: ufunc.nin]
+        if name == "rint" and dtype_of(self._operand(operands[0])).kind != "f":  # `round` would keep integers
+            operands = [self.cast(operands[0], float64)]
+        return self._ufunc(ours, operands, *values[ufunc.nin :], **options)
 
     def method(self, name: str, owner: Any, values: list[Any], options: dict[str, Any]) -> Any:
         if name in _VARIADIC_METHODS and len(values) > 1:
